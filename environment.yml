@@ -1,0 +1,22 @@
+# The one list of dependencies. The solver picks CUDA builds where it finds a GPU.
+name: guided-atss
+channels:
+  - conda-forge
+dependencies:
+  - python=3.12
+  - detectron2=0.6
+  - pytorch>=2.10
+  - torchvision
+  - py-opencv=*=headless*
+  - timm
+  - rich
+  - defusedxml
+  - tensorboard
+  - pip
+  - setuptools
+  # Development
+  - hypothesis
+  - mypy
+  - pytest
+  - pytest-xdist
+  - ruff

@@ -1,0 +1,1 @@
+"""ATSS and Guided Anchoring for Detectron2."""
