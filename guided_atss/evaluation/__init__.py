@@ -1,0 +1,1 @@
+"""Scores, and the pictures that explain them."""
