@@ -1,0 +1,65 @@
+"""A contact sheet: the quickest way to see that the boxes sit on their objects."""
+
+import colorsys
+import os
+import random
+from itertools import zip_longest
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageOps
+
+from guided_atss.data.dataset import Dataset
+from guided_atss.data.images import read_image
+from guided_atss.data.problems import Kind, printable
+from guided_atss.errors import UserError
+
+TILE, CAPTION, GAP, COLUMNS = 384, 18, 6, 4
+
+
+def contact_sheet(dataset: Dataset, path: str | Path, count: int = 16) -> None:
+    """Draws a seeded sample of every split with its labels, led by a few photos whose EXIF rotation is in doubt."""
+    generator = random.Random(0)
+    samples = [
+        [(name, record) for record in generator.sample(records, min(count, len(records)))]
+        for name, records in dataset.splits.items()
+    ]
+    rotated = {problem.image for problem in dataset.problems if problem.kind is Kind.EXIF}
+    doubtful = [(name, r) for name, records in dataset.splits.items() for r in records if r["file_name"] in rotated]
+    picks = [*doubtful[:COLUMNS], *(pick for row in zip_longest(*samples) for pick in row if pick)]
+    picks = list({record["file_name"]: (name, record) for name, record in picks}.values())[:count]
+
+    tiles = [_tile(record, name, dataset.classes) for name, record in picks]
+    width, height = TILE + GAP, max((tile.height for tile in tiles), default=0) + GAP
+    sheet = Image.new(
+        "RGB", (min(COLUMNS, len(tiles)) * width + GAP, -(-len(tiles) // COLUMNS) * height + GAP), "white"
+    )
+    for index, tile in enumerate(tiles):
+        sheet.paste(tile, (GAP + index % COLUMNS * width, GAP + index // COLUMNS * height))
+    try:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        sheet.save(path)
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path}: cannot be written ({error}). Choose a .jpg or .png in a writable folder.") from None
+
+
+def _tile(record: dict, split: str, classes: list[str]) -> Image.Image:
+    caption = f"{split}: {os.path.basename(record['file_name'])}"
+    scale = TILE / max(record["width"], record["height"])
+    size = max(1, round(record["width"] * scale)), max(1, round(record["height"] * scale))
+    try:
+        picture = Image.fromarray(read_image(record["file_name"])).resize(size)
+    except UserError:
+        picture, caption = Image.new("RGB", size, "gray"), f"UNREADABLE {caption}"
+    draw = ImageDraw.Draw(picture)
+    for annotation in record["annotations"]:
+        x0, y0, x1, y1 = (value * scale for value in annotation["bbox"])
+        index = annotation["category_id"]
+        colour = tuple(round(255 * value) for value in colorsys.hsv_to_rgb(index * 0.618 % 1, 0.65, 1))
+        label = printable(classes[index])[:40] + (" (ignored)" if annotation["iscrowd"] else "")
+        corner = x0 + 1, max(0, y0 - 12)
+        draw.rectangle((x0, y0, x1, y1), outline=colour, width=2)
+        draw.rectangle(draw.textbbox(corner, label, font_size=11), fill=colour)
+        draw.text(corner, label, fill="black", font_size=11)
+    tile = ImageOps.expand(picture, (0, CAPTION, TILE - size[0], 0), "white")
+    ImageDraw.Draw(tile).text((0, 1), printable(caption), fill="black", font_size=13)
+    return tile
