@@ -13,12 +13,13 @@ from detectron2.utils.visualizer import VisImage, Visualizer
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from torch.nn.functional import max_pool2d
 
-from .tables import printable
+from ..data.problems import printable
 
 Colour = tuple[float, float, float]
 
 SMALLEST_PICTURE = 640  # the longer side: a smaller photo is enlarged, so that its labels can be read
 PANEL = 480  # the longer side of each photo in a picture that holds several
+MAX_LABELS = 100  # more would hide the photo
 WHITE = (1.0, 1.0, 1.0)
 
 
@@ -36,6 +37,14 @@ def plot_text(name: str, limit: int = 32) -> str:
     return text.replace("$", r"\$")
 
 
+def labels_of(instances: Instances, classes: Sequence[str]) -> list[str]:
+    """The class of each labelled object, or the class and score of each detection."""
+    if instances.has("gt_classes"):
+        return [plot_text(classes[index]) for index in instances.gt_classes.tolist()]
+    found = zip(instances.pred_classes.tolist(), instances.scores.tolist(), strict=True)
+    return [f"{plot_text(classes[index])} {score:.0%}" for index, score in found]
+
+
 class Canvas(Visualizer):
     """A Visualizer whose lines and text follow the size of the picture that it makes, whatever the photo's."""
 
@@ -51,20 +60,13 @@ class Canvas(Visualizer):
         corners = (boxes.tensor * self.zoom).tolist()
         for box, colour in zip(corners, colours, strict=True):
             self.draw_box(box, alpha=0.9, edge_color=colour)
+        labels = labels[:MAX_LABELS]
         line = self._default_font_size * 1.6
         for (x0, y0, *_), colour, label in reversed(list(zip(corners, colours, labels, strict=False))):
             fits = x0 + len(label) * line * 0.55 < self.output.width
             x, side = (max(x0, 0), "left") if fits else (self.output.width, "right")
             pale = np.add(colour, WHITE) / 2  # the text's background is black
             self.draw_text(label, (x, max(y0 - line, 0)), color=pale, horizontal_alignment=side)
-
-    def add_objects(
-        self, boxes: Boxes, indices: Sequence[int], classes: Sequence[str], scores: Sequence[float] | None = None
-    ) -> None:
-        labels = [plot_text(classes[index]) for index in indices]
-        if scores is not None:
-            labels = [f"{label} {score:.0%}" for label, score in zip(labels, scores, strict=True)]
-        self.add_boxes(boxes, [class_colour(index) for index in indices], labels)
 
     def picture(self) -> np.ndarray:
         return self.output.get_image()
@@ -99,12 +101,12 @@ def draw_detections(
         return canvas.picture()
 
     instances = instances[instances.scores.argsort(descending=True)]
-    indices = instances.pred_classes.tolist()
+    colours = [class_colour(index) for index in instances.pred_classes.tolist()]
     if instances.has("pred_masks"):
         size = canvas.output.width, canvas.output.height
         masks = [cv2.resize(mask, size) for mask in instances.pred_masks.byte().numpy()]
-        canvas.overlay_instances(masks=masks, assigned_colors=[class_colour(i) for i in indices], alpha=0.35)
-    canvas.add_objects(instances.pred_boxes, indices, classes, instances.scores.tolist())
+        canvas.overlay_instances(masks=masks, assigned_colors=colours, alpha=0.35)
+    canvas.add_boxes(instances.pred_boxes, colours, labels_of(instances, classes))
     return canvas.picture()
 
 

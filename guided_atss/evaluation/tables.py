@@ -4,14 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from rich.cells import cell_len
 
+from ..data.problems import printable
+
 TITLES = {"bbox": "Boxes", "segm": "Masks", "box_proposals": "Proposals", "guidance": "Guided anchors"}
 
 Cell = str | int | float | None
-
-
-def printable(name: str) -> str:
-    """``name`` on one line, with control characters spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> str:

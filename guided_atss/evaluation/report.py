@@ -1,0 +1,101 @@
+"""The pictures and tables that explain a scored detector."""
+
+import csv
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from ..data.images import read_image
+from ..data.problems import printable
+from .coco import Evaluator
+from .diagnosis import Diagnosis, OperatingPoint
+from .drawing import PANEL, Canvas, labels_of, plot_text, tile
+from .plots import plot_confusion, plot_precision_recall, plot_training
+from .tables import Cell, table
+
+__all__ = ["plot_training", "write_report"]
+
+WORST_IMAGES = 6
+MAX_PRINTED_CLASSES = 30
+COLUMNS = ("Class", "Objects", "Threshold", "Precision", "Recall", "F1")
+GREEN, YELLOW, RED = (0.1, 0.9, 0.2), (1.0, 0.85, 0.0), (1.0, 0.15, 0.15)
+
+
+def write_report(evaluator: Evaluator, output_dir: str | Path) -> str:
+    """Writes the report on the detections of the last ``evaluate()``, and returns its table of thresholds.
+
+    Where no detector was scored (a proposal network, or not the main process) it writes nothing and returns "".
+    """
+    if not evaluator.detections:
+        return ""
+    folder = Path(output_dir)
+    folder.mkdir(parents=True, exist_ok=True)
+    diagnosis = Diagnosis(evaluator)
+    classes, matrix = diagnosis.classes, diagnosis.confusion()
+
+    plot_precision_recall(diagnosis, folder / "precision_recall.png")
+    plot_confusion(matrix, classes, diagnosis.threshold, folder / "confusion_matrix.png")
+    _draw_worst_images(diagnosis, folder / "worst_images.png")
+    names = [*classes, ""]
+    pairs = [(names[row], names[column], matrix[row, column]) for row, column in np.argwhere(matrix)]
+    _write_csv(folder / "confusion_matrix.csv", ("Labelled as", "Detected as", "Count"), pairs)
+    _write_csv(folder / "thresholds.csv", COLUMNS, map(_row, classes, diagnosis.by_class))
+    summary = _summary(diagnosis)
+    (folder / "thresholds.txt").write_text(summary + "\n", encoding="utf-8")
+    return summary
+
+
+def _row(name: str, point: OperatingPoint) -> list[Cell]:
+    objects, threshold, *scores = astuple(point)
+    shown = None if threshold is None else f"{threshold:.2f}"
+    return [name, objects, shown, *(score and round(score, 1) for score in scores)]
+
+
+def _summary(diagnosis: Diagnosis) -> str:
+    points = list(zip(diagnosis.classes, diagnosis.by_class, strict=True))
+    heading = "Each class at the score threshold that gives its best F1, at IoU 0.5:"
+    if len(points) > MAX_PRINTED_CLASSES:
+        points = sorted(points, key=lambda named: (not named[1].objects, named[1].f1))[:MAX_PRINTED_CLASSES]
+        heading = f"{heading[:-1]} (the {len(points)} weakest; thresholds.csv has all):"
+    rows = [_row(*named) for named in (*points, ("All, at one threshold", diagnosis.overall))]
+    advice = f"Suggested threshold: {diagnosis.threshold:.2f}"
+    if diagnosis.overall.threshold is None:
+        advice = "No detection matches a labelled object, so there is no threshold to suggest."
+    return "\n".join([heading, table(COLUMNS, rows), advice])
+
+
+def _write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
+    def as_text(name: str) -> str:  # a spreadsheet would run these as formulas
+        return "'" * name.lstrip().startswith(("=", "+", "-", "@")) + printable(name)
+
+    with path.open("w", newline="", encoding="utf-8-sig") as file:
+        writer = csv.writer(file)
+        writer.writerow(header)
+        writer.writerows([as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+
+
+def _draw_worst_images(diagnosis: Diagnosis, path: Path) -> None:
+    """The images with the most mistakes: their labels, and beside them the detections. Only mistakes are named."""
+    missed, wrong = diagnosis.mistakes()
+    panels, captions = [], []
+    for index in np.argsort(-(missed + wrong), kind="stable")[:WORST_IMAGES]:
+        file_name = diagnosis.records[index]["file_name"]
+        objects, found, photo = diagnosis.objects[index], diagnosis.detections(index), read_image(file_name)
+        for instances, boxes, good, colour in (
+            (objects, objects.gt_boxes, objects.found_at >= diagnosis.threshold, YELLOW),
+            (found, found.pred_boxes, found.right, RED),
+        ):
+            canvas = Canvas(photo, PANEL)
+            canvas.add_boxes(boxes[good], [GREEN] * int(good.sum()))
+            canvas.add_boxes(
+                boxes[~good], [colour] * int((~good).sum()), labels_of(instances[~good], diagnosis.classes)
+            )
+            panels.append(canvas.picture())
+        captions += [
+            f"{plot_text(Path(file_name).name, 28)}: {len(objects)} labels, {missed[index]} missed (yellow)",
+            f"{len(found)} detections at score ≥ {diagnosis.threshold:.2f}, {wrong[index]} wrong (red)",
+        ]
+    Image.fromarray(tile(panels, captions, columns=4)).save(path)
