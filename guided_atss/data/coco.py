@@ -1,13 +1,14 @@
 """COCO JSON: one file for each split."""
 
 import json
+import math
 import os
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from guided_atss.data.files import Folder, read_text, stem
+from guided_atss.data.files import Folder, read_bytes, stem
 from guided_atss.data.labels import Box, Sample, Split, bounds, class_name, number, stated_size, valid_mask
 from guided_atss.data.problems import Kind
 from guided_atss.data.splits import DEFAULT
@@ -15,11 +16,12 @@ from guided_atss.errors import UserError
 
 MAX_JSON_MIB = 2048
 
+_OTHER_TASKS = ("captions_", "image_info_", "panoptic_", "person_keypoints_", "stuff_")  # Beside COCO's instances_.
+
 
 def read_coco(folder: Folder, paths: list[str]) -> list[Split]:
     """A split for each COCO file among ``paths``, and for each JSON file too broken to tell."""
-    # COCO's own download keeps captions and keypoints beside these.
-    paths = [path for path in paths if stem(path).startswith("instances_")] or paths
+    paths = [path for path in paths if not stem(path).startswith(_OTHER_TASKS)] or paths
     splits = {}
     for path in paths:
         split = Split(folder.split_of(path))
@@ -41,10 +43,12 @@ def read_coco(folder: Folder, paths: list[str]) -> list[Split]:
 
 def read_json(path: str) -> Any:
     try:
-        return json.loads(read_text(path, MAX_JSON_MIB))
+        return json.loads(read_bytes(path, MAX_JSON_MIB))
     except json.JSONDecodeError as error:
         place = f"{path}, line {error.lineno}, column {error.colno}"
         raise UserError(f"{place}: not valid JSON ({error.msg}). Mend it or export it again.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path}: not UTF-8 text. Save the file as UTF-8.") from None
     except (RecursionError, ValueError):
         raise UserError(f"{path}: nested too deeply, or holds an endless number. Export it again.") from None
 
@@ -118,4 +122,4 @@ def _box(row: dict, where: str, names: dict[str, str]) -> Box:
         raise UserError(f"{where}: 'bbox' is {bbox!r:.60}. It must be [x, y, width, height].")
     crowd = any(number(row[key], where, f"'{key}'") for key in ("iscrowd", "ignore") if row.get(key))
     area = number(row.get("area") or 0, where, "'area'")
-    return Box(where, names[category], corners, crowd, area if area > 0 else None, mask)
+    return Box(where, names[category], corners, crowd, area if 0 < area < math.inf else None, mask)

@@ -55,16 +55,17 @@ class Dataset:
     def training_splits(self, train: str | None = None, val: str | None = None) -> tuple[list[dict], list[dict]]:
         """Training and validation records that share no image. Lacking the second, a seeded part is set aside."""
         train, *vals = self.training_split_names(train, val)
-        records = self.split(train)
-        if not any(record["annotations"] for record in records):
-            raise UserError(f"The split '{train}' has no boxes to train on. Check that its labels are in the folder.")
+        for name in train, *vals:
+            if not any(record["annotations"] for record in self.split(name)):
+                raise UserError(f"The split '{name}' has no boxes. Check that its labels are in the data folder.")
+        records = self.splits[train]
         if vals:
             if shared := self._files(train) & self._files(vals[0]):
                 raise UserError(
                     f"The splits '{train}' and '{vals[0]}' share {len(shared):,} images, such as {min(shared)}, "
                     "so scores would flatter. Choose a validation split that training does not see."
                 )
-            return records, self.split(vals[0])
+            return records, self.splits[vals[0]]
         kept, held = hold_out(records)
         if not any(record["annotations"] for record in held):
             raise UserError(f"The split '{train}' has one labelled photo. Label more, so that some can validate.")
@@ -135,6 +136,8 @@ def load_dataset(source: str | Path) -> Dataset:
 def _assemble(parts: list[Split], problems: list[Problem]) -> Dataset:
     """Numbers classes and images. Declared classes keep their order, and the others follow by name."""
     splits = {split.name: split for split in parts}
+    if repeated := [split.name for split in parts if splits[split.name] is not split]:
+        raise UserError(f"The split '{repeated[0]}' is given twice. Keep one of its lists or names.")
     splits = {name: splits[name] for name in in_order(list(splits))}
     declared: dict[str, int | str] = {}
     for split in splits.values():

@@ -13,28 +13,31 @@ from guided_atss.errors import UserError
 
 MAX_FILES = 10_000_000
 MAX_LABEL_MIB = 16
+LABEL_SUFFIXES = {".txt", ".xml"}
+_ALL_SUFFIXES = IMAGE_SUFFIXES | LABEL_SUFFIXES
 
 # Folders that sort files by type. Without them, an image and its label file have the same path.
 TYPE_FOLDERS = {"annotation", "annotations", "image", "images", "img", "imgs", "jpegimages", "label", "labels", "xmls"}
 
 
-def read_text(path: str, limit_mib: int = MAX_LABEL_MIB) -> str:
+def read_bytes(path: str, limit_mib: int = MAX_LABEL_MIB) -> bytes:
     try:
         if os.path.getsize(path) > limit_mib << 20:
             raise UserError(f"{path}: larger than the limit of {limit_mib:,} MiB for such a file. Split it up.")
-        with open(path, encoding="utf-8-sig") as file:
+        with open(path, "rb") as file:
             return file.read()
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
     except OSError as error:
         raise UserError(f"{path}: cannot be read ({error.strerror}).") from None
 
 
 def read_lines(path: str, limit_mib: int = MAX_LABEL_MIB) -> list[tuple[str, str]]:
     """The place and the stripped text of each line that is not blank."""
-    lines = enumerate(map(str.strip, read_text(path, limit_mib).split("\n")), 1)
-    return [(f"{path}, line {number}", line) for number, line in lines if line]
+    try:
+        lines = read_bytes(path, limit_mib).decode("utf-8-sig").splitlines()
+    except UnicodeDecodeError as error:
+        line_number = error.object.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line_number}: not UTF-8 text. Save the file as UTF-8.") from None
+    return [(f"{path}, line {number}", line) for number, line in enumerate(map(str.strip, lines), 1) if line]
 
 
 def stem(path: str) -> str:
@@ -60,8 +63,8 @@ class Folder:
         self._visited: set[str] = set()
         self._by_ending: dict[str, list[str]] = defaultdict(list)
         self._roles: dict[str, str | None] = {}  # Of each folder that holds images.
+        self._has_role: set[str | None] = set()
         self.add(root)
-        self._has_role = set(self._roles.values()) - {None}
 
     def add(self, top: str, above: tuple[str, ...] = ()) -> None:
         """Lists a tree, following links but not round in circles. Hidden files are passed over."""
@@ -84,6 +87,7 @@ class Folder:
             elif suffix(entry.name) in IMAGE_SUFFIXES:
                 self.images.append(entry.path)
                 self._roles[top] = folder_role
+                self._has_role.add(folder_role)
                 for ending in self._endings(entry.path):
                     self._by_ending[ending].append(entry.path)
             elif entry.is_file():
@@ -106,7 +110,8 @@ class Folder:
         """
         literal = os.path.normpath(os.path.join(near, name))
         wanted = role(split)
-        allowed = {None, wanted, role(split_in("/".join(parts(name)[:-1])))} if wanted in self._has_role else None
+        spelt = role(split_in("/".join(parts(name)[:-1])))
+        allowed = {None, wanted, spelt} if wanted and wanted in self._has_role else None
         preferences: list[Callable[[str], bool]] = [
             lambda path: path == literal,
             lambda path: self._roles[os.path.dirname(path)] == wanted,
@@ -130,5 +135,5 @@ class Folder:
         """For "Train/images/A.jpg": "train/a", then "a"."""
         *folders, name = parts(unicodedata.normalize("NFC", self.relative(path)).lower()) or [""]
         names = [folder for folder in folders if folder not in TYPE_FOLDERS]
-        names.append(stem(name) if suffix(name) in IMAGE_SUFFIXES else name)
+        names.append(stem(name) if suffix(name) in _ALL_SUFFIXES else name)
         return ["/".join(names[start:]) for start in range(len(names))]

@@ -1,5 +1,6 @@
 """The one image reader, so that checking, training and predicting see the same pixels."""
 
+import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -65,8 +66,10 @@ def _opened(source: str | Path | Image.Image) -> Iterator[Image.Image]:
 def _orientation(image: Image.Image) -> int:
     if image.format == "TIFF":  # Pillow turns these itself.
         return 1
-    # The base class reads the header only; PNG's override would decode the whole file.
-    orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    try:  # The base class reads the header only; PNG's override would decode the whole file.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    except (SyntaxError, ValueError, struct.error):  # Viewers ignore a broken EXIF block, so the labeller's did.
+        return 1
     return orientation if orientation in _TO_UPRIGHT else 1
 
 

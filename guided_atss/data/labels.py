@@ -138,9 +138,9 @@ def bounds(polygon: Sequence[float]) -> list[float]:
 
 def valid_mask(mask: Any, size: list[float] | None = None) -> list | dict | None:
     """A run-length mask of this height and width, or those polygons that have three points or more."""
-    if isinstance(mask, dict):
-        return mask if "counts" in mask and list(mask.get("size") or ()) == size else None
     with suppress(TypeError, OverflowError):
+        if isinstance(mask, dict):
+            return mask if "counts" in mask and list(mask.get("size", ())) == size else None
         return [xy for xy in mask or () if len(xy) >= 6 and len(xy) % 2 == 0 and math.isfinite(sum(xy))]
     return None
 

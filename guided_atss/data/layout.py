@@ -7,8 +7,8 @@ from guided_atss.data.files import TYPE_FOLDERS, Folder, stem, suffix
 from guided_atss.data.labels import Split
 from guided_atss.data.problems import Kind, Problem, raise_errors
 from guided_atss.data.splits import role
-from guided_atss.data.voc import read_voc
-from guided_atss.data.yolo import read_yolo
+from guided_atss.data.voc import read_voc, voc_pairs
+from guided_atss.data.yolo import read_described, read_yolo, yolo_pairs
 from guided_atss.data.yolo_yaml import Description, read_description
 from guided_atss.errors import UserError
 
@@ -23,7 +23,7 @@ def read_path(path: str) -> tuple[list[Split], list[Problem]]:
     elif suffix(path) == ".json":
         splits = read_coco(folder, [path])
     else:
-        splits = read_yolo(folder, description) if (description := read_description(path)) else []
+        splits = read_described(folder, description) if (description := read_description(path)) else []
     problems = [problem for split in splits for problem in split.problems]
     if not any(split.records for split in splits):
         raise_errors(problems)
@@ -44,12 +44,19 @@ def _root(path: str) -> str:
 
 
 def _read_folder(folder: Folder) -> list[Split]:
-    """The first format that finds images: COCO, YOLO with a data.yaml, VOC, then plain YOLO."""
+    """The first format that finds images: COCO, YOLO with a data.yaml, then the commoner of VOC and plain YOLO."""
     coco = read_coco(folder, folder.files(".json"))
     if any(split.records for split in coco):
         return coco
     description = _description(folder)
-    return (description and read_yolo(folder, description)) or read_voc(folder) or read_yolo(folder) or coco
+    described = read_described(folder, description) if description else []
+    if any(split.records for split in described):
+        return described
+    voc, yolo = voc_pairs(folder), yolo_pairs(folder)
+    voc.rivals, yolo.rivals = yolo.labels, voc.labels
+    if voc.labels and len(voc.labels) >= len(yolo.labels):
+        return read_voc(voc)
+    return described or (read_yolo(yolo) if yolo.labels else coco)
 
 
 def _description(folder: Folder) -> Description | None:

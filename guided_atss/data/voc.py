@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException, ElementTree
 
-from guided_atss.data.files import Folder, parts, read_text, stem
+from guided_atss.data.files import Folder, parts, read_bytes, stem
 from guided_atss.data.labels import Box, Sample, Split, bounds, class_name, number, stated_size
 from guided_atss.data.pairing import Pairs, listed_images
 from guided_atss.data.splits import role
@@ -15,17 +15,18 @@ from guided_atss.errors import UserError
 _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
 
 
-def read_voc(folder: Folder) -> list[Split]:
-    pairs = Pairs(folder, folder.files(".xml"), _named_image)
-    if not pairs.labels:
-        return []
+def voc_pairs(folder: Folder) -> Pairs:
+    return Pairs(folder, folder.files(".xml"), _named_image)
+
+
+def read_voc(pairs: Pairs) -> list[Split]:
     samples: dict[str, Sample] = {}
     for image, paths in pairs.labels.items():
         for path in paths:
             with suppress(UserError):  # Noted below, in the splits that it concerns.
                 samples[path] = _sample(path, image)
     _shift_to_edges(list(samples.values()))
-    groups = _listed(folder) or pairs.by_folder()
+    groups = _listed(pairs.folder) or pairs.by_folder()
     return pairs.read(groups, lambda path, image: samples.get(path) or _sample(path, image))
 
 
@@ -58,11 +59,11 @@ def _shift_to_edges(samples: list[Sample]) -> None:
 
 def _parse(path: str) -> Element:
     try:
-        root = ElementTree.fromstring(read_text(path).lstrip(" \t\n"))
+        root = ElementTree.fromstring(read_bytes(path).lstrip())
     except DefusedXmlException:
         raise UserError(f"{path}: declares XML entities, which are refused. Delete its DOCTYPE.") from None
-    except ParseError as error:
-        raise UserError(f"{path}: not valid XML ({error}). Mend it or export it again.") from None
+    except (ParseError, LookupError, ValueError) as error:
+        raise UserError(f"{path}: not valid XML ({error}). Mend it, and save it as UTF-8.") from None
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2].lower()
         element.text = (element.text or "").strip()

@@ -2,9 +2,11 @@
 
 import os
 import re
-from functools import cache
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
 
-from guided_atss.data.files import Folder, parts, read_lines, stem, suffix
+from guided_atss.data.files import Folder, read_lines, stem
 from guided_atss.data.labels import Box, Sample, Split, bounds, class_name, number
 from guided_atss.data.pairing import Pairs, listed_images
 from guided_atss.data.problems import Kind
@@ -14,45 +16,68 @@ from guided_atss.errors import UserError
 
 MAX_CLASSES = 100_000
 
-_CLASS_LIST = re.compile(r"(_?classes|labels|predefined_classes)\.txt|.*\.(names|labels)", re.IGNORECASE)
-_NOTES = re.compile(r"readme|licen[cs]e|requirements", re.IGNORECASE)
+_CLASS_LIST = re.compile(r"((_?classes|labels|predefined_classes)\.txt|.*\.names|.*\.labels)$", re.IGNORECASE)
+_NOT_LABELS = re.compile(rf"{_CLASS_LIST.pattern}|(readme|licen[cs]e|requirements)\.", re.IGNORECASE)
 
 
-def read_yolo(folder: Folder, description: Description | None = None) -> list[Split]:
-    groups = _described(folder, description) if description else []
-    texts = folder.files(".txt", ".names", ".labels")
-    class_lists = [path for path in texts if _CLASS_LIST.fullmatch(os.path.basename(path))]
-    texts = [p for p in texts if not _CLASS_LIST.fullmatch(os.path.basename(p)) and not _NOTES.match(stem(p))]
-    pairs = Pairs(folder, texts)
+def yolo_pairs(folder: Folder) -> Pairs:
+    pairs = Pairs(folder, [path for path in folder.files(".txt") if not _NOT_LABELS.match(os.path.basename(path))])
+    pairs.orphans = [path for path in pairs.orphans if not _is_list(path)]
+    return pairs
+
+
+def read_described(folder: Folder, description: Description) -> list[Split]:
+    groups = _described(folder, description)
+    pairs = yolo_pairs(folder)
     if not pairs.labels:
-        return []
-    lists = [path for path in pairs.orphans if split_in(stem(path)) == stem(path).lower() and _lists_images(path)]
-    pairs.orphans = [path for path in pairs.orphans if path not in lists]
-    if not groups:
-        splits = {path: Split(stem(path).lower()) for path in lists}
-        groups = [(split, listed_images(folder, path, split, os.path.dirname(path))) for path, split in splits.items()]
+        return [split for split, _ in groups]
+    groups = groups or _listed(folder) or pairs.by_folder()
+    return _read(pairs, groups, lambda _: description.names, description.keypoints)
 
-    declared: dict[str, int] = {}
 
-    @cache
-    def names_for(directory: str) -> dict[int, str]:
-        names = description.names if description else _nearest_names(directory, class_lists)
-        declared.update({name: index for index, name in names.items() if name not in declared})
-        return names
+def read_yolo(pairs: Pairs) -> list[Split]:
+    """With no data.yaml: classes come from a list of names, and splits from Darknet's lists or from folders."""
+    folder = pairs.folder
+    lists = [path for path in folder.files(".txt", ".names", ".labels") if _CLASS_LIST.match(os.path.basename(path))]
+    splits = _read(pairs, _listed(folder) or pairs.by_folder(), cache(partial(_nearest_names, lists)))
+    if not lists:
+        splits[0].note(Kind.CLASSES, f"{folder.root}: no data.yaml or classes.txt, so the numbers serve as names")
+    return splits
+
+
+def _read(
+    pairs: Pairs,
+    groups: list[tuple[Split, list[str]]],
+    names_in: Callable[[str], dict[int, str]],
+    keypoints: bool = False,
+) -> list[Split]:
+    tables: dict[str, dict[int, str]] = {}  # The class names that hold in each folder of labels.
+    numbers: dict[int, str] = {}
 
     def read(path: str, image: str) -> Sample:
-        names, keypoints = names_for(os.path.dirname(path)), bool(description and description.keypoints)
+        names = tables[os.path.dirname(path)] = names_in(os.path.dirname(path))
         boxes = [_box(line, where, names, keypoints) for where, line in read_lines(path) if not line.startswith("#")]
-        if not names:
-            declared.update({box.name: int(box.name) for box in boxes})
+        numbers.update({int(box.name): box.name for box in boxes if not names})
         return Sample(path, image, stem(image), boxes, relative=True)
 
-    result = pairs.read(groups or pairs.by_folder(), read)
-    for split in result:
-        split.categories = sorted(declared.items(), key=lambda item: item[1])
-    if not description and not class_lists:
-        result[0].note(Kind.CLASSES, f"{folder.root}: no data.yaml or classes.txt, so the numbers serve as names")
-    return result
+    splits = pairs.read(groups, read)
+    for split in splits:
+        homes = {os.path.dirname(path): None for r in split.records for path in pairs.labels.get(r["file_name"], ())}
+        split.categories = [(name, i) for home in homes for i, name in sorted((tables[home] or numbers).items())]
+    return splits
+
+
+def _is_list(path: str) -> bool:
+    """Tells a list of images, such as test1.txt, from the labels of test1.jpg."""
+    with suppress(OSError), open(path, "rb") as file:
+        return bool(re.search(rb"\.[a-z]{3,4}\s*$", file.read(4096), re.IGNORECASE | re.MULTILINE))
+    return False
+
+
+def _listed(folder: Folder) -> list[tuple[Split, list[str]]]:
+    """The splits in Darknet's train.txt and the like."""
+    splits = {path: Split(stem(path).lower()) for path in folder.files(".txt") if role(stem(path)) and _is_list(path)}
+    return [(split, listed_images(folder, path, split, os.path.dirname(path))) for path, split in splits.items()]
 
 
 def _described(folder: Folder, description: Description) -> list[tuple[Split, list[str]]]:
@@ -81,19 +106,11 @@ def _include(folder: Folder, images: str) -> None:
     folder.add(re.sub(r"(.*[/\\])images(?=$|[/\\])", r"\1labels", images))
 
 
-def _lists_images(path: str) -> bool:
-    """Tells Darknet's train.txt from the labels of a lost train.jpg."""
-    lines = read_lines(path, limit_mib=512)
-    return bool(lines) and suffix(lines[0][1])[1:2].isalpha()
-
-
-def _nearest_names(directory: str, class_lists: list[str]) -> dict[int, str]:
+def _nearest_names(class_lists: list[str], directory: str) -> dict[int, str]:
     """labelImg leaves a class list in each folder, and their orders may differ."""
-
-    def distance(path: str) -> int:
-        return len(parts(os.path.relpath(path, directory).replace("..", "up")))
-
-    nearest = [path for path in class_lists if distance(path) == min(map(distance, class_lists))]
+    distances = {path: (-len(os.path.commonpath([path, directory])), path.count(os.sep)) for path in class_lists}
+    least = min(distances.values(), default=None)
+    nearest = [path for path in class_lists if distances[path] == least]
     tables = [[class_name(line, where) for where, line in read_lines(path)] for path in nearest]
     if any(table != tables[0] for table in tables):
         raise UserError(f"{' and '.join(nearest)} list different classes. Keep the right one.")

@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-import yaml
+import yaml  # type: ignore[import-untyped]
 
-from guided_atss.data.files import parts, read_text
+from guided_atss.data.files import parts, read_bytes
 from guided_atss.data.labels import class_name
 from guided_atss.data.splits import role, split_in
 from guided_atss.errors import UserError
@@ -43,10 +43,13 @@ class Description:
 def read_description(path: str) -> Description | None:
     """None for a YAML file that is about something else."""
     try:
-        document = yaml.load(read_text(path, MAX_YAML_MIB), yaml.BaseLoader)  # All text, so a class "no" stays one.
+        document = yaml.load(read_bytes(path, MAX_YAML_MIB), yaml.BaseLoader)  # All text, so a class "no" stays one.
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
-        place, cause = f"{path}, line {mark.line + 1}" if mark else path, getattr(error, "problem", "unreadable")
+        place, cause = (
+            f"{path}, line {mark.line + 1}" if mark else path,
+            getattr(error, "problem", "not UTF-8, or too deep"),
+        )
         raise UserError(f"{place}: not valid YAML ({cause}). Mend it or export it again.") from None
     fields = {key.lower(): value for key, value in document.items()} if isinstance(document, dict) else {}
     if "names" not in fields:
@@ -68,7 +71,7 @@ def _names(names: Any, path: str) -> dict[int, str]:
 
 
 def _paths(fields: dict, key: str, path: str) -> list[str]:
-    values = fields[key] if isinstance(fields.get(key), list) else [fields.get(key)]
+    values: list = fields[key] if isinstance(fields.get(key), list) else [fields.get(key)]
     if not all(isinstance(value, str | None) for value in values):
         raise UserError(f"{path}: '{key}' must be a path or a list of paths.")
     return [value for value in values if value not in _NOTHING]
