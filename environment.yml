@@ -7,7 +7,7 @@ dependencies:
   - detectron2=0.6
   - pytorch>=2.10
   - torchvision
-  - py-opencv=*=headless*
+  - py-opencv * headless*
   - timm
   - rich
   - defusedxml
