@@ -3,6 +3,8 @@
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(if $(shell command -v $(tool)),$(tool))))
 PYTHON ?= python3
 BIN := .conda/bin
+# Ruff heeds .gitignore only in a git checkout.
+NOT_OURS := --extend-exclude .conda,.bootstrap
 
 # Packages in the user's own site folder would shadow the environment's.
 export PYTHONNOUSERSITE := 1
@@ -13,8 +15,8 @@ demo: env
 	$(BIN)/guided-atss demo
 
 test: env
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
+	$(BIN)/ruff check $(NOT_OURS) .
+	$(BIN)/ruff format --check $(NOT_OURS) .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 
