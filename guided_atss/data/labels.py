@@ -115,7 +115,7 @@ class Split:
 def class_name(value: object, where: str) -> str:
     if not isinstance(value, str | int) or not str(value).strip():
         raise UserError(f"{where}: a class has no name. Give it one.")
-    return unicodedata.normalize("NFC", str(value).strip())
+    return unicodedata.normalize("NFC", " ".join(str(value).split()))
 
 
 def number(value: Any, where: str, what: str) -> float:

@@ -27,6 +27,8 @@ def read_path(path: str) -> tuple[list[Split], list[Problem]]:
     problems = [problem for split in splits for problem in split.problems]
     if not any(split.records for split in splits):
         raise_errors(problems)
+        if empty := [split.name for split in splits if role(split.name)]:
+            raise UserError(f"{path}: no labelled images in {' or '.join(empty)}. Check its list and its label files.")
         raise UserError(
             f"{path}: no labelled images found among {len(folder.images):,} images. Give the folder that holds both "
             "the images and their labels, as COCO .json, Pascal VOC .xml or YOLO .txt files."

@@ -112,6 +112,8 @@ def _nearest_names(class_lists: list[str], directory: str) -> dict[int, str]:
     least = min(distances.values(), default=None)
     nearest = [path for path in class_lists if distances[path] == least]
     tables = [[class_name(line, where) for where, line in read_lines(path)] for path in nearest]
+    if not all(tables):
+        raise UserError(f"{nearest[tables.index([])]}: is empty. List the class names in it, one a line.")
     if any(table != tables[0] for table in tables):
         raise UserError(f"{' and '.join(nearest)} list different classes. Keep the right one.")
     return dict(enumerate(tables[0])) if tables else {}

@@ -138,9 +138,9 @@ def test_doubtful_classes_and_repeated_boxes(data):
 
 
 def test_names_stay_text(data):
-    name = "\x1b[2J$5_$10\n猫"
+    name = "\x1b[2J$5_$10猫"
     write_coco(data, {"a": [(name, 1, 1, 20, 20)]}, [name])
-    assert "\\x1b[2J$5_$10\\n猫" in check(data).summary()
+    assert "\\x1b[2J$5_$10猫" in check(data).summary()
     contact_sheet(load_dataset(data), path := data.parent / "sheet.jpg")
     assert path.stat().st_size
 

@@ -283,3 +283,14 @@ def test_yolo_faults(tmp_path, line, cause):
     write(write_yolo(tmp_path) / "a.txt", f"\n{line}\n")
     with pytest.raises(UserError, match=rf"a\.txt, line 2: .*{cause}"):
         load_dataset(tmp_path).split()
+
+
+def test_class_names_that_look_the_same_are_one_class(tmp_path):
+    names = ["café cup", "cafe\u0301 cup", " café\u00a0cup\n"]
+    assert load_dataset(write_voc(tmp_path, {"a": [(name, 1, 1, 9, 9) for name in names]})).classes == ["café cup"]
+
+
+def test_an_empty_class_list_is_refused(tmp_path):
+    write(write_yolo(tmp_path) / "classes.txt", "")
+    with pytest.raises(UserError, match=r"classes\.txt: is empty"):
+        load_dataset(tmp_path)

@@ -239,3 +239,16 @@ def test_real_bccd():
         train=205, trainval=292, val=87, test=72
     )
     assert sum(len(r["annotations"]) for name in ("trainval", "test") for r in dataset.split(name)) == 4888 - 2
+
+
+def test_real_coco_agrees_with_pycocotools():
+    from pycocotools.coco import COCO
+
+    coco, dataset = COCO(real("rooms/annotations/instances_val.json")), load_dataset(real("rooms"))
+    assert [record["source_id"] for record in dataset.split("val")] == coco.getImgIds()
+    for record in dataset.split("val"):
+        assert record["file_name"].endswith(f"val/{coco.imgs[record['source_id']]['file_name']}")
+        for ours, theirs in zip(record["annotations"], coco.imgToAnns[record["source_id"]], strict=True):
+            x, y, width, height = theirs["bbox"]
+            assert ours["bbox"] == pytest.approx([x, y, x + width, y + height], abs=0.02)
+            assert (dataset.category_ids[ours["category_id"]], ours["area"]) == (theirs["category_id"], theirs["area"])
