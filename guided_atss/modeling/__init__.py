@@ -1,0 +1,40 @@
+"""The parts that configs compose. Checkpoints store these names, so they stay importable from here."""
+
+from .anchors import AnchorGenerator, Anchors
+from .assigners.atss import ATSSAssigner
+from .assigners.max_iou import IoUAssigner
+from .backbone import FeaturePyramid, ResNet
+from .coders import BoxCoder
+from .criterion import Criterion
+from .guided_anchoring import GuidedAnchoring, LocationBranch, ShapeBranch
+from .head import DenseHead
+from .one_stage import OneStageDetector
+from .rpn import DenseRPN
+from .sampler import Sampler
+from .selector import Selector
+from .structures import BACKGROUND, IGNORED, GroundTruth
+from .two_stage import BoxPredictor, TwoStageDetector
+
+__all__ = [
+    "BACKGROUND",
+    "IGNORED",
+    "ATSSAssigner",
+    "AnchorGenerator",
+    "Anchors",
+    "BoxCoder",
+    "BoxPredictor",
+    "Criterion",
+    "DenseHead",
+    "DenseRPN",
+    "FeaturePyramid",
+    "GroundTruth",
+    "GuidedAnchoring",
+    "IoUAssigner",
+    "LocationBranch",
+    "OneStageDetector",
+    "ResNet",
+    "Sampler",
+    "Selector",
+    "ShapeBranch",
+    "TwoStageDetector",
+]

@@ -1,0 +1,41 @@
+"""Anchor-guided feature adaption (Wang et al., CVPR 2019, section 3.3)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..ops.adaption import TAPS, adapt, adapt_where, cell_table
+from ..ops.pyramid import flatten_levels, level_shapes, split_levels
+
+
+class FeatureAdaption(nn.Module):
+    """A deformable convolution and a ReLU, whose taps spread with the cell's anchor shape ``(N, P, 2)``."""
+
+    def __init__(self, channels: int, groups: int = 4) -> None:
+        super().__init__()
+        if channels % groups:
+            raise ValueError(f"feature adaption needs channels in {groups} equal groups, and got {channels}")
+        self.weight = nn.Parameter(torch.randn(channels, channels, 3, 3) * 0.01)
+        self.offset_weight = nn.Parameter(torch.randn(groups * TAPS * 2, 2) * 0.1)
+
+    def forward(self, maps: Sequence[Tensor], shapes: Tensor, needed: Tensor | None = None) -> list[Tensor]:
+        """Adapted maps, zero outside the ``(N, P)`` needed cells."""
+        operands = self._operands(maps, shapes)
+        if needed is None:
+            cells = torch.arange(shapes.shape[0] * shapes.shape[1], device=shapes.device)
+            adapted = adapt(*operands, cells).unflatten(0, shapes.shape[:2])
+        else:
+            adapted = adapt_where(*operands, needed)
+        return split_levels(adapted.relu_(), level_shapes(maps))
+
+    def at(self, maps: Sequence[Tensor], shapes: Tensor | None, index: Tensor) -> Tensor:
+        """The ``(N, S)`` chosen cells alone, as a map ``(N, C, S, 1)``."""
+        assert shapes is not None
+        cells = index + torch.arange(len(index), device=index.device)[:, None] * shapes.shape[1]
+        adapted = adapt(*self._operands(maps, shapes), cells.flatten()).relu_()
+        return adapted.unflatten(0, index.shape).mT[..., None]
+
+    def _operands(self, maps: Sequence[Tensor], shapes: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        table = cell_table(level_shapes(maps), shapes.device)
+        return flatten_levels(maps), shapes, self.offset_weight, self.weight, table

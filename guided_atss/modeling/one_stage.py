@@ -1,0 +1,28 @@
+"""The one-stage meta-architecture. ATSS, FCOS, RetinaNet and their guided forms differ only in its arguments."""
+
+from detectron2.modeling import META_ARCH_REGISTRY
+from detectron2.structures import Boxes, Instances
+from torch import Tensor
+
+from .dense import DenseOutput, DenseStage
+from .shell import Batch, Inputs, Shell, image_sizes
+
+
+@META_ARCH_REGISTRY.register()
+class OneStageDetector(DenseStage, Shell):
+    """A backbone and a dense stage; takes the arguments of ``Shell`` and of ``DenseStage``."""
+
+    def dense(self, batch: Batch) -> DenseOutput:
+        output = self.predict(
+            self.features(batch), batch.image_sizes, batch.gt, None if self.training else self.selector
+        )
+        return output._replace(features={})
+
+    def finish(self, output: DenseOutput, inputs: Inputs) -> tuple[list[Instances], dict[str, Tensor]]:
+        if output.detections is None:
+            return [], {}
+        found = output.detections.unpad()
+        return [
+            Instances(size, pred_boxes=Boxes(image.boxes), scores=image.scores, pred_classes=image.classes)
+            for size, image in zip(image_sizes(inputs), found, strict=True)
+        ], {}

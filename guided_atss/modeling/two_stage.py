@@ -1,0 +1,54 @@
+"""The R-CNN meta-architecture, with the weights' names and the RoI heads of Detectron2's ``GeneralizedRCNN``."""
+
+from typing import Any
+
+import torch
+from detectron2.modeling import META_ARCH_REGISTRY, ROIHeads
+from detectron2.modeling.roi_heads import FastRCNNOutputLayers
+from detectron2.structures import Instances
+from torch import Tensor
+
+from .dense import DenseOutput
+from .rpn import DenseRPN, as_proposals
+from .shell import Batch, Inputs, Shell, image_sizes
+
+
+@META_ARCH_REGISTRY.register()
+class TwoStageDetector(Shell):
+    """Faster R-CNN; with no ``roi_heads``, an RPN alone; with no ``proposal_generator``, Fast R-CNN.
+
+    Unlike ``GeneralizedRCNN`` it keeps boxes in float32 under mixed precision, gives an image the same detections in
+    any batch, and runs its first stage in fixed shapes. It also takes the arguments of ``Shell``.
+    """
+
+    def __init__(self, *, proposal_generator: DenseRPN | None, roi_heads: ROIHeads | None, **shell: Any) -> None:
+        super().__init__(**shell)
+        self.proposal_generator, self.roi_heads = proposal_generator, roi_heads
+
+    def dense(self, batch: Batch) -> DenseOutput:
+        features = self.features(batch)
+        if self.proposal_generator is None:
+            output = DenseOutput(features, {})
+        else:
+            output = self.proposal_generator.propose(features, batch.image_sizes, batch.gt)
+        # Detectron2's pooler rounds boxes to the precision of the maps: by up to 4 pixels in bfloat16.
+        pooled = [] if self.roi_heads is None else self.roi_heads.in_features
+        return output._replace(features={name: features[name].float().contiguous() for name in pooled})
+
+    def finish(self, output: DenseOutput, inputs: Inputs) -> tuple[list[Instances], dict[str, Tensor]]:
+        if self.proposal_generator is None:
+            proposals = [item["proposals"].to(self.device) for item in inputs]
+        else:
+            proposals = as_proposals(output.detections, image_sizes(inputs))
+        if self.roi_heads is None:
+            return proposals, {}
+        targets = [item["instances"].to(self.device) for item in inputs] if self.training else None
+        return self.roi_heads(None, output.features, proposals, targets)
+
+
+class BoxPredictor(FastRCNNOutputLayers):
+    """Detectron2's last R-CNN layers, in float32 under mixed precision, so that scores and losses are too."""
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.autocast(x.device.type, enabled=False):
+            return super().forward(x.float())

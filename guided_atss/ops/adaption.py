@@ -1,0 +1,94 @@
+"""Anchor-guided feature adaption: a 3x3 deformable convolution, evaluated at a list of cells.
+
+The whole pyramid is one list of cells (see ``pyramid``), so one call serves every level and image.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .pyramid import LevelShapes, cell_positions
+
+TAPS = 9
+CPU_CHUNK = 2048  # cells whose sampled taps fit a processor's cache
+DEVICE_CHUNK = 65536  # cells whose sampled taps take a modest share of a GPU's memory
+
+
+def cell_table(shapes: LevelShapes, device: torch.device) -> Tensor:
+    """``(P, 4)``: each cell's column and row, then its level's width and height."""
+    positions = [cell_positions(height, width, device) for height, width in shapes]
+    return torch.cat([torch.cat([cells, (cells[-1:] + 1).expand_as(cells)], 1) for cells in positions]).int()
+
+
+def adapt(
+    features: Tensor, shapes: Tensor, offset_weight: Tensor, weight: Tensor, table: Tensor, cells: Tensor
+) -> Tensor:
+    """The deformable convolution at the given cells, ``(S, O)``.
+
+    Args:
+        features: ``(N, P, C)``; the result has their precision.
+        shapes: ``(N, P, 2)`` raw shape predictions. They get no gradient.
+        offset_weight: ``(G * 9 * 2, 2)``, from a shape to the y and x offset of each tap of each of G channel groups.
+        weight: ``(O, C, 3, 3)``.
+        table: from ``cell_table``.
+        cells: ``(S,)`` indices into the N * P cells.
+    """
+    groups = len(offset_weight) // (2 * TAPS)
+    rows = features.reshape(-1, features.shape[-1] // groups)  # one per cell and group
+    matrix = weight.to(features.dtype).permute(0, 2, 3, 1).flatten(1)  # (O, 9 * C)
+    shapes = shapes.detach().flatten(0, 1)
+
+    def at(cells: Tensor) -> Tensor:
+        corners, blend = _bilinear_taps(shapes[cells], offset_weight, table[cells % table.shape[0]], cells, groups)
+        return F.linear(_blend_rows(rows, corners, blend).view(-1, matrix.shape[1]), matrix)
+
+    if torch.compiler.is_compiling() or (torch.is_grad_enabled() and (rows.requires_grad or matrix.requires_grad)):
+        return at(cells)  # the backward pass needs every tap, so chunks would save nothing
+    return torch.cat([at(chunk) for chunk in cells.split(CPU_CHUNK if cells.is_cpu else DEVICE_CHUNK)])
+
+
+def adapt_where(
+    features: Tensor, shapes: Tensor, offset_weight: Tensor, weight: Tensor, table: Tensor, mask: Tensor
+) -> Tensor:
+    """``adapt`` at the cells of an ``(N, P)`` mask and zero elsewhere, ``(N, P, O)``. For inference."""
+    cells = mask.flatten().nonzero()[:, 0]
+    result = features.new_zeros(mask.numel(), len(weight))
+    result[cells] = adapt(features, shapes, offset_weight, weight, table, cells).to(result.dtype)
+    return result.unflatten(0, mask.shape)
+
+
+def _bilinear_taps(
+    shapes: Tensor, offset_weight: Tensor, table: Tensor, cells: Tensor, groups: int
+) -> tuple[Tensor, Tensor]:
+    """The four rows that each tap of each group reads, and their weights: two of ``(S * 9 * G, 4)``."""
+    column, row, width, height = table[:, :, None].unbind(1)  # (S, 1)
+    tap = torch.arange(TAPS * groups, device=cells.device) // groups
+    group = torch.arange(TAPS * groups, device=cells.device) % groups
+    # Spelled out, because autocast would round a matrix product, and with it the positions.
+    per_axis = offset_weight.view(groups, TAPS, 2, 2).permute(2, 3, 1, 0).flatten(2)  # (y | x, dw | dh, 9 * G)
+    dy, dx = (shapes[:, :1] * from_dw + shapes[:, 1:] * from_dh for from_dw, from_dh in per_axis)
+
+    rows = _neighbours(row + (tap // 3 - 1).int(), dy, height)
+    columns = _neighbours(column + (tap % 3 - 1).int(), dx, width)
+    origin = (cells[:, None] - row * width - column) * groups + group  # the level's first cell
+    corners = [origin + (y * width + x) * groups for y, _ in rows for x, _ in columns]
+    blend = [along_y * along_x for _, along_y in rows for _, along_x in columns]
+    return torch.stack(corners, -1).flatten(0, 1), torch.stack(blend, -1).flatten(0, 1)
+
+
+def _neighbours(position: Tensor, offset: Tensor, size: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Along one axis, the cells before and after a shifted position, and their weights: zero off the map."""
+    whole = offset.detach().floor()
+    fraction, before = offset - whole, position + whole.int()
+    result = []
+    for cell, share in [(before, 1 - fraction), (before + 1, fraction)]:
+        on_map = cell.clamp(min=0).minimum(size - 1)
+        result.append((on_map, share * (on_map == cell)))
+    return result
+
+
+def _blend_rows(rows: Tensor, corners: Tensor, blend: Tensor) -> Tensor:
+    """Weighted sums of four rows each."""
+    if rows.is_cpu and not torch.compiler.is_compiling():  # fused on a CPU, but poorly supported elsewhere
+        return F.embedding_bag(corners, rows, per_sample_weights=blend.to(rows.dtype), mode="sum")
+    return (rows[corners] * blend.to(rows.dtype)[..., None]).sum(1).to(rows.dtype)
