@@ -1,0 +1,13 @@
+from detectron2.config import LazyCall as L
+
+from guided_atss.modeling import BoxCoder, Criterion, IoUAssigner
+
+from .atss import model
+
+model.backbone.extra_from = "res5"
+model.anchor_generator.update(scales=[4 * 2 ** (step / 3) for step in range(3)], ratios=[0.5, 1.0, 2.0])
+model.head.update(norm_groups=None, centerness=False, level_scales=False)
+model.assigner = L(IoUAssigner)(positive=0.5, negative=0.4, floor=0.0)
+model.coder = L(BoxCoder)(stds=[1.0, 1.0, 1.0, 1.0])
+model.criterion = L(Criterion)(box_loss="smooth_l1", beta=0.0)
+model.selector.nms_threshold = 0.5

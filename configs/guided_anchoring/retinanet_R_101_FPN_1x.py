@@ -1,0 +1,6 @@
+"""RetinaNet with ResNet-101 on COCO: the baseline of GA-RetinaNet."""
+
+from ..common.variants import use_resnet
+from .retinanet_R_50_FPN_1x import data, lr_multiplier, model, optimizer, train
+
+use_resnet(model, train, 101)

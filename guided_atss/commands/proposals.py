@@ -1,0 +1,21 @@
+"""``guided-atss proposals``."""
+
+from pathlib import Path
+
+from ..config.settings import DataSettings
+from ..console import logger
+from ..data.proposals import proposal_file, write_proposals
+from ..engine.checkpoint import Checkpoint
+from ..engine.predictor import load_detector
+from ..engine.splits import checked, open_dataset
+
+
+def save_proposals(checkpoint: Checkpoint, data: DataSettings, folder: Path, device: str, precision: str) -> None:
+    """Write the first stage's proposals for ``data.val_split``, or for every split."""
+    detector = load_detector(checkpoint.first_stage(), device, precision)
+    dataset = open_dataset(data)
+    names = [dataset.split_name(data.val_split)] if data.val_split else list(dataset.splits)
+    for name, records in checked(dataset, names, data).splits.items():
+        path = proposal_file(folder, name)
+        write_proposals(path, ((record, output["proposals"]) for record, output in detector.outputs(records)))
+        logger.info(f"Wrote proposals for {len(records)} images to {path}")

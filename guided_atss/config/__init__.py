@@ -1,0 +1,1 @@
+"""Finding, loading, overriding and checking configs."""

@@ -1,0 +1,43 @@
+"""A LazyConfig from a path or a shipped name."""
+
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+
+from detectron2.config import LazyConfig
+from detectron2.utils.file_io import PathManager
+from omegaconf import DictConfig
+
+from ..errors import UserError
+from .overrides import apply_overrides
+from .settings import SECTIONS
+from .shipped import find_config
+
+PathManager.set_logging(False)  # iopath 0.1.9's telemetry prints a traceback on first use
+
+
+def load_config(name: str | Path, overrides: Iterable[str] = ()) -> DictConfig:
+    """A config with ``model``, ``optimizer``, ``lr_multiplier``, and every setting of ``data`` and ``train``.
+
+    A config is a program: load only those that you trust.
+    """
+    path = find_config(name)
+    try:
+        cfg = LazyConfig.load(str(path))
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{path}: cannot be loaded as a config ({type(error).__name__}: {error}).") from error
+    if missing := [key for key in ("model", "optimizer", "lr_multiplier", *SECTIONS) if key not in cfg]:
+        hint = "A yacs file is for Detectron2's own trainer" if "MODEL" in cfg else "Start from a shipped config"
+        raise UserError(f"{path}: defines no {', '.join(missing)}. {hint}.")
+    for section, kind in SECTIONS.items():
+        for key, default in dataclasses.asdict(kind()).items():
+            cfg[section].setdefault(key, default)
+    apply_overrides(cfg, overrides)
+    return cfg
+
+
+def set_size(cfg: DictConfig, size: int) -> None:
+    """Set the shorter side; the cap on the longer side keeps its proportion."""
+    cfg.data.size, cfg.data.max_size = size, round(cfg.data.max_size * size / cfg.data.size)

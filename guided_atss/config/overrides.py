@@ -1,0 +1,71 @@
+"""``key=value`` overrides. Unlike Detectron2's, they refuse a mistyped key and take any path as it is."""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from typing import Any, get_type_hints
+
+import yaml
+from detectron2.utils.registry import locate
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ..errors import UserError, did_you_mean
+from .settings import SECTIONS
+
+_TEXT_SETTINGS = {
+    f"{section}.{name}"
+    for section, kind in SECTIONS.items()
+    for name, wanted in get_type_hints(kind).items()
+    if isinstance("", wanted)
+}
+
+
+def apply_overrides(cfg: DictConfig, overrides: Iterable[str]) -> None:
+    """A key must exist, or be an argument of the class that its parent builds; "+key=value" adds any other."""
+    for override in overrides:
+        key, equals, text = override.removeprefix("+").partition("=")
+        if not (key and equals):
+            raise UserError(f"'{override}' is not an override. Write key=value, such as train.epochs=24.")
+        known = dict(_keys(cfg))
+        if key not in known and not override.startswith("+"):
+            raise UserError(f"The config has no key '{key}'.{did_you_mean(key, known)}")
+        try:
+            OmegaConf.update(cfg, key, _parse(key, text, known.get(key)), merge=False)
+        except (OmegaConfBaseException, yaml.YAMLError):
+            raise UserError(f"Cannot read '{override}'. Write numbers, true, false, null, text or [a,b].") from None
+
+
+def literal(text: str) -> str:
+    """``text`` such that a config does not take a "${" in it for a reference."""
+    return text.replace("${", r"\${")
+
+
+def _parse(key: str, text: str, current: Any) -> Any:
+    if text in ("null", "None"):
+        return None
+    if key in _TEXT_SETTINGS or isinstance(current, str):
+        return literal(text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text)
+    value = OmegaConf.from_dotlist([f"value={text}"]).value
+    for kinds, example in (bool, "true or false"), ((int, float), "a number"), ((ListConfig, tuple), "a list, [a,b]"):
+        if isinstance(current, kinds):
+            if not isinstance(value, kinds):
+                raise UserError(f"{key} cannot be '{text}'. Give {example}.")
+            break
+    return value
+
+
+def _keys(node: DictConfig | ListConfig, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every key that may be set, with its present value or its default."""
+    if isinstance(node, DictConfig) and "_target_" in node:
+        target = locate(node._target_) if isinstance(node._target_, str) else node._target_
+        for base in getattr(target, "__mro__", [target]):
+            parameters = inspect.signature(base).parameters.values()
+            for parameter in parameters:
+                if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                    yield prefix + parameter.name, None if parameter.default is parameter.empty else parameter.default
+            if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
+                break
+    for name in node if isinstance(node, DictConfig) else range(len(node)):
+        yield f"{prefix}{name!s}", node[name]
+        if OmegaConf.is_config(node[name]) and not OmegaConf.is_interpolation(node, name):  # type: ignore[arg-type]
+            yield from _keys(node[name], f"{prefix}{name!s}.")

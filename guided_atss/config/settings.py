@@ -1,0 +1,87 @@
+"""The plain settings of a config: its ``data`` and ``train`` dicts, with their defaults and limits."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, get_type_hints
+
+from omegaconf import DictConfig, OmegaConf
+
+from ..errors import UserError, did_you_mean
+
+MAX_SIZE = 16384  # pixels along a side of the model's input
+
+
+def _within(default: Any, low: float, high: float = 1e12) -> Any:
+    return field(default=default, metadata={"range": (low, high)})
+
+
+def _one_of(*choices: Any) -> Any:
+    return field(default=choices[0], metadata={"choices": choices})
+
+
+@dataclass
+class DataSettings:
+    source: str | None = None  # a folder, an annotation file, or registered names joined by commas
+    train_split: str | None = None
+    val_split: str | None = None
+    size: int = _within(800, 32, MAX_SIZE)  # the shorter side
+    max_size: int = _within(1333, 32, MAX_SIZE)  # the cap on the longer side
+    batch_size: int = _within(16, 1, 65536)  # images per optimizer step, over all processes
+    workers: int | None = _within(None, 0, 256)  # loading processes per training process; None follows the cores
+    augmentations: list = field(default_factory=list)  # Detectron2's, applied before resizing
+    min_zoom: float = _within(1.0, 0.05, 1)  # training shrinks an image down to this
+    max_zoom: float = _within(1.0, 1, 20)  # or enlarges it up to this, and crops it to its usual size
+    color_jitter: float = _within(0.0, 0, 1)  # of brightness, contrast and saturation
+    keep_empty: bool = True  # train on images with no objects too
+    ignore_crowds: bool = False  # no background loss inside crowd boxes
+    skip_bad_images: bool = False  # leave out what the check refuses, rather than stop
+    masks: bool = False
+    proposals: str | None = None  # for Fast R-CNN, the folder that `guided-atss proposals` wrote
+    train_proposals: int = _within(2000, 1)  # how many of them to use per image
+    test_proposals: int = _within(1000, 1)
+
+
+@dataclass
+class TrainSettings:
+    output_dir: str = "output"
+    init_checkpoint: str | None = None  # "timm/<name>" for the backbone alone, or a checkpoint to fine-tune
+    device: str = "auto"
+    precision: str = _one_of("auto", "bfloat16", "float16", "float32")
+    seed: int = _within(0, 0, 2**31)
+    epochs: float = _within(12, 1e-6)
+    min_iter: int = _within(0, 0)  # small data sets train for at least this many steps
+    max_iter: int | None = _within(None, 1)  # a length in steps, in place of the two above
+    reference_batch: int = _within(16, 1)  # the batch that the optimizer's rate and the warm-up are stated for
+    warmup_iters: int = _within(500, 0)
+    clip_norm: float | None = _within(None, 1e-9)  # of all gradients together
+    accumulate: int = _within(1, 1)  # pass the batch through in this many parts, to save memory
+    average_decay: float | None = _within(None, 0, 1)  # score and save a moving average of the weights
+    log_period: int = _within(20, 1)
+    eval_period: int | None = _within(None, 0)  # steps; None is a twelfth of the run, 0 only at its end
+    checkpoint_period: int | None = _within(None, 1)  # steps; None is a twelfth of the run
+    patience: int | None = _within(None, 1)  # stop after this many validations with no better score
+
+
+SECTIONS: dict[str, type] = {"data": DataSettings, "train": TrainSettings}
+Settings = TypeVar("Settings", DataSettings, TrainSettings)
+
+
+def read_settings(kind: type[Settings], cfg: DictConfig) -> Settings:
+    """The ``data`` or ``train`` of a config, checked."""
+    section = next(name for name, known in SECTIONS.items() if known is kind)
+    values: Mapping[str, Any] = OmegaConf.to_container(cfg[section], resolve=True)  # type: ignore[assignment]
+    fields, types = {item.name: item for item in dataclasses.fields(kind)}, get_type_hints(kind)
+    for name, value in values.items():
+        if name not in fields:
+            raise UserError(f"The config has no setting {section}.{name}.{did_you_mean(name, fields)}")
+        rules, wanted = fields[name].metadata, types[name]
+        if not isinstance(value, wanted) and not (type(value) is int and isinstance(0.0, wanted)):
+            raise UserError(f"{section}.{name} is {value!r}. Give {getattr(wanted, '__name__', wanted)}.")
+        if "choices" in rules and value not in rules["choices"]:
+            raise UserError(f"{section}.{name} is {value!r}. Choose from {', '.join(map(str, rules['choices']))}.")
+        if "range" in rules and value is not None and not rules["range"][0] <= value <= rules["range"][1]:
+            low, high = rules["range"]
+            limits = f"of at least {low:g}" if high == 1e12 else f"from {low:g} to {high:g}"
+            raise UserError(f"{section}.{name} is {value!r}. Give a value {limits}.")
+    return kind(**values)

@@ -1,0 +1,95 @@
+"""Batches of inputs for training and for scoring."""
+
+import itertools
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+import torch
+from detectron2.data import DatasetFromList
+from detectron2.data.samplers import TrainingSampler
+from detectron2.utils import comm
+from torch.utils.data import DataLoader, Dataset
+
+from .inputs import Input, to_device
+from .mapper import Mapper
+
+Item, Result = TypeVar("Item"), TypeVar("Result")
+
+
+class TrainLoader:
+    """An endless stream of this process's batches, each of one orientation, on the device.
+
+    The stream depends on the seed alone, so a run that sets ``start`` goes on exactly where it stopped.
+    """
+
+    def __init__(
+        self, records: list[dict], mapper: Mapper, batch_size: int, *, seed: int, workers: int, device: torch.device
+    ) -> None:
+        self.dataset = _SeededRecords(records, mapper)
+        self.wide = [record["width"] > record["height"] for record in records]
+        self.batch_size, self.seed, self.workers, self.device = batch_size, seed, workers, device
+        self.start = 0  # batches to skip
+
+    def __iter__(self) -> Iterator[list[Input]]:
+        loader = DataLoader(
+            self.dataset,
+            batch_sampler=itertools.islice(self._batches(), self.start, None),
+            num_workers=self.workers,
+            collate_fn=list,
+            pin_memory=self.device.type == "cuda",
+            worker_init_fn=_leave_process_group,
+        )
+        return (to_device(batch, self.device) for batch in loader)
+
+    def _batches(self) -> Iterator[list[tuple[int, list[int]]]]:
+        waiting: dict[bool, list] = {False: [], True: []}
+        rank = comm.get_rank()
+        for draw, index in enumerate(TrainingSampler(len(self.wide), seed=self.seed)):
+            batch = waiting[self.wide[index]]
+            batch.append((index, [self.seed, rank, draw]))
+            if len(batch) == self.batch_size:
+                waiting[self.wide[index]] = []
+                yield batch
+
+
+class _SeededRecords(Dataset):
+    def __init__(self, records: list[dict], mapper: Mapper) -> None:
+        self.records, self.mapper = DatasetFromList(records, copy=False), mapper  # serialised, so workers share them
+
+    def __getitem__(self, key: tuple[int, list[int]]) -> Input:
+        index, seed = key
+        np.random.seed(seed)  # Detectron2's augmentations draw from this generator
+        return self.mapper(self.records[index])
+
+
+def _leave_process_group(worker: int) -> None:
+    """Ctrl-C then reaches only the trainer, which still needs its workers to finish the step and save."""
+    os.setpgrp()
+
+
+def default_workers(device: torch.device) -> int:
+    """A CPU that trains has few cores to spare."""
+    cores = torch.get_num_threads() if device.type == "cpu" else (os.cpu_count() or 1) // torch.cuda.device_count()
+    return min(8, cores // 4 if device.type == "cpu" else cores)
+
+
+def read_batches(batches: Sequence[Sequence[dict]], mapper: Mapper, device: torch.device) -> Iterator[list[Input]]:
+    """The given batches of records as inputs on the device, decoded by threads ahead of their use."""
+    inputs = prefetch(mapper, itertools.chain.from_iterable(batches), ahead=2 * max(map(len, batches), default=1))
+    return (to_device(itertools.islice(inputs, len(batch)), device) for batch in batches)
+
+
+def prefetch(work: Callable[[Item], Result], items: Iterable[Item], ahead: int) -> Iterator[Result]:
+    """``map`` on threads, in order, with at most ``ahead`` results waiting."""
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        pending: deque[Future[Result]] = deque()
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

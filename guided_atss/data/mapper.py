@@ -1,0 +1,82 @@
+"""From a record to an input with its targets, augmented for training."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from detectron2.data import detection_utils
+from detectron2.data import transforms as T
+from detectron2.structures import BitMasks, Boxes, Instances, PolygonMasks
+
+from .images import read_image
+from .inputs import Input, Preprocessor
+
+MIN_VISIBLE = 0.25  # an object cropped to less than this share of its area is neither object nor background
+
+
+@dataclass(frozen=True)
+class Mapper:
+    """The fields after ``preprocessor`` are those of ``DataSettings``; the defaults change nothing in an image."""
+
+    preprocessor: Preprocessor
+    targets: bool = False
+    augmentations: Sequence[T.Augmentation] = ()
+    min_zoom: float = 1.0
+    max_zoom: float = 1.0
+    color_jitter: float = 0.0
+    ignore_crowds: bool = False
+    masks: bool = False
+    max_proposals: int = 1000
+
+    def __call__(self, record: dict) -> Input:
+        photo = T.AugInput(read_image(record["file_name"]))
+        transforms = T.AugmentationList(list(self.augmentations))(photo)
+        crop, size = self._zoom(*photo.image.shape[:2])
+        pixels = crop.apply_image(photo.image)
+        transforms = T.TransformList([transforms, crop, T.ResizeTransform(*pixels.shape[:2], *size)])
+
+        item = self.preprocessor(pixels, size) | {key: record[key] for key in ("file_name", "image_id")}
+        if self.color_jitter:
+            item["color"] = np.random.uniform(1 - self.color_jitter, 1 + self.color_jitter, 3).tolist()
+        if "proposal_boxes" in record:
+            item |= {key: value for key, value in record.items() if key.startswith("proposal_")}
+            detection_utils.transform_proposals(item, size, transforms, proposal_topk=self.max_proposals)
+        if self.targets:
+            item |= self._targets(record["annotations"], transforms, size)
+        return item
+
+    def _zoom(self, height: int, width: int) -> tuple[T.Transform, tuple[int, int]]:
+        """A crop and an input size. The input never exceeds the unzoomed one, so zooming costs no time or memory."""
+        size = self.preprocessor.input_size(height, width)
+        zoom = math.exp(np.random.uniform(math.log(self.min_zoom), math.log(self.max_zoom)))
+        if zoom <= 1:
+            return T.NoOpTransform(), (math.ceil(size[0] * zoom), math.ceil(size[1] * zoom))
+        rows, columns = math.ceil(height / zoom), math.ceil(width / zoom)
+        left, top = np.random.randint(width - columns + 1), np.random.randint(height - rows + 1)
+        return T.CropTransform(left, top, columns, rows), size
+
+    def _targets(self, annotations: list[dict], transforms: T.TransformList, size: tuple[int, int]) -> Input:
+        corners = transforms.apply_box(np.array([a["bbox"] for a in annotations], dtype=np.float64).reshape(-1, 4))
+        boxes = Boxes(torch.as_tensor(corners))
+        whole_area = boxes.area()
+        boxes.clip(size)
+        crowd = torch.tensor([bool(a.get("iscrowd")) for a in annotations], dtype=torch.bool)
+        classes = torch.tensor([a["category_id"] for a in annotations], dtype=torch.int64)
+        sliver = boxes.area() < MIN_VISIBLE * whole_area
+        kept = boxes.nonempty() & ~crowd & ~sliver
+
+        instances = Instances(size, gt_boxes=boxes[kept], gt_classes=classes[kept])
+        if self.masks:
+            objects = [dict(a) for a, keep in zip(annotations, kept.tolist(), strict=True) if keep]
+            instances.gt_masks = _masks(objects, transforms, size)
+        return {"instances": instances, "crowd_boxes": boxes.tensor[sliver | (crowd & self.ignore_crowds)]}
+
+
+def _masks(annotations: list[dict], transforms: T.TransformList, size: tuple[int, int]) -> PolygonMasks | BitMasks:
+    if not annotations:
+        return PolygonMasks([])
+    moved = [detection_utils.transform_instance_annotations(a, transforms, size) for a in annotations]
+    polygons = all(isinstance(a["segmentation"], list) for a in moved)
+    return detection_utils.annotations_to_instances(moved, size, "polygon" if polygons else "bitmask").gt_masks

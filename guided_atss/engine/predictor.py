@@ -1,0 +1,104 @@
+"""Detection from a checkpoint alone."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ..data.images import read_image
+from ..data.inputs import Input, to_device
+from ..data.loader import prefetch
+from ..errors import UserError
+from .checkpoint import Checkpoint
+from .runtime import Runtime
+from .scoring import MAX_BATCH, Detector
+
+Picture = str | Path | Image.Image | np.ndarray
+
+
+def load_detector(checkpoint: Checkpoint, device: str | torch.device = "auto", precision: str = "auto") -> Detector:
+    model = checkpoint.build()
+    return Detector(model, checkpoint.description, Runtime.place(model, device, precision))
+
+
+class Predictor:
+    """``Predictor("run/model_best.pth")("photo.jpg")["instances"]``
+
+    Args:
+        threshold: drop detections that score less. By default all that the model reports stay, as in scoring.
+        precision: "auto", "bfloat16", "float16" or "float32".
+        proposals_from: for Fast R-CNN, the checkpoint of the network that proposes its boxes.
+
+    Attributes:
+        classes: the name of each value of ``pred_classes``.
+    """
+
+    def __init__(
+        self,
+        checkpoint: str | Path,
+        *,
+        device: str | torch.device = "auto",
+        threshold: float = 0.0,
+        precision: str = "auto",
+        proposals_from: str | Path | None = None,
+    ) -> None:
+        if not 0 <= threshold <= 1:
+            raise UserError(f"The threshold is {threshold}. Give a score from 0 to 1.")
+        self.detector = load_detector(Checkpoint.load(checkpoint), device, precision)
+        self.classes, self.threshold = self.detector.description.classes, threshold
+        if self.detector.description.needs_proposals != (proposals_from is not None):
+            raise UserError(f"{checkpoint}: give --proposals-from CHECKPOINT for Fast R-CNN, and for no other model.")
+        self.proposer = None
+        if proposals_from is not None:
+            self.proposer = load_detector(Checkpoint.load(proposals_from).first_stage(), device, precision)
+
+    def __call__(self, picture: Picture, guidance: bool = False) -> dict[str, Any]:
+        """Detect in a file, a PIL image, or a uint8 BGR array ``(H, W, 3)`` as ``DefaultPredictor`` takes."""
+        return self.run([self.prepare(picture)], guidance)[0]
+
+    def batch(self, pictures: Iterable[Picture], guidance: bool = False) -> list[dict[str, Any]]:
+        """The same results as calling on each picture, faster."""
+        if isinstance(pictures, str | Path):
+            raise UserError(f"batch() takes a list of pictures, and got the one path {pictures}.")
+        results, waiting = [], []
+        for item in prefetch(self.prepare, pictures, ahead=2 * MAX_BATCH):
+            waiting.append(item)
+            if len(waiting) == 4 * MAX_BATCH:
+                results += self.run(waiting, guidance)
+                waiting = []
+        return results + self.run(waiting, guidance)
+
+    def prepare(self, picture: Picture) -> Input:
+        """Decode and shrink one picture; safe on any thread."""
+        if isinstance(picture, str | Path | Image.Image):
+            return self.detector.description.preprocessor(read_image(picture))
+        array = isinstance(picture, np.ndarray)
+        if not (array and picture.dtype == np.uint8 and picture.shape[2:] == (3,) and picture.size):
+            got = f"a {picture.dtype} array of shape {picture.shape}" if array else type(picture).__name__
+            raise UserError(f"Give a path, a PIL image or a uint8 BGR array of shape (H, W, 3), not {got}.")
+        return self.detector.description.preprocessor(picture[:, :, ::-1])
+
+    def run(self, inputs: Sequence[Input], guidance: bool = False) -> list[dict[str, Any]]:
+        """The results for prepared pictures, in their order."""
+        results: dict[int, dict[str, Any]] = {}
+        for batch in self.detector.batches([item["input_size"] for item in inputs]):
+            placed = to_device([inputs[position] for position in batch], self.detector.runtime.device)
+            if self.proposer is not None:
+                self._add_proposals(placed, self.proposer)
+            results.update(zip(batch, self.detector(placed, guidance), strict=True))
+        for result in results.values():
+            if "instances" in result:
+                result["instances"] = result["instances"][result["instances"].scores >= self.threshold]
+        return [results[position] for position in range(len(inputs))]
+
+    def _add_proposals(self, inputs: list[Input], proposer: Detector) -> None:
+        """The proposer sees the same pixels, and with no original size given answers in their coordinates."""
+        same_order = (
+            proposer.description.preprocessor.input_format == self.detector.description.preprocessor.input_format
+        )
+        found = proposer([{"image": item["image"] if same_order else item["image"].flip(0)} for item in inputs])
+        for item, output in zip(inputs, found, strict=True):
+            item["proposals"] = output["proposals"][: self.detector.description.test_proposals]

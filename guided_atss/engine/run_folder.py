@@ -1,0 +1,49 @@
+"""The files of a training run."""
+
+import shutil
+from pathlib import Path
+
+from ..errors import UserError
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.best, self.final = self.path / "model_best.pth", self.path / "model_final.pth"
+        self.last = self.path / "model_last.pth"  # exists only while the run is unfinished
+        self.config, self.metrics = self.path / "config.yaml", self.path / "metrics.json"
+        self.log, self.scores = self.path / "log.txt", self.path / "scores.json"
+        self.curves, self.report = self.path / "training.png", self.path / "report"
+
+    @property
+    def resume_point(self) -> Path | None:
+        return next((path for path in (self.last, self.final) if path.exists()), None)
+
+    def claim(self, resume: bool, overwrite: bool, data_source: str | None) -> None:
+        """Refuse to train here unless that loses nothing unasked."""
+        if resume and overwrite:
+            raise UserError("Give either --resume or --overwrite, not both.")
+        if (
+            data_source
+            and Path(data_source).is_dir()
+            and self.path.resolve().is_relative_to(Path(data_source).resolve())
+        ):
+            raise UserError(f"{self.path} is inside the data folder {data_source}. Choose an --output outside it.")
+        started = any(path.exists() for path in self._own_files())
+        if resume and not started:
+            raise UserError(f"{self.path} holds no run to resume. Check --output, or leave out --resume.")
+        if resume and self.resume_point is None and self.best.exists():
+            raise UserError(f"{self.path} has no {self.last.name} to resume. Fine-tune {self.best.name} elsewhere.")
+        if started and not (resume or overwrite):
+            raise UserError(f"{self.path} already holds a run. Give --resume, --overwrite or another --output.")
+
+    def clear(self) -> None:
+        """Delete what an earlier run wrote, and nothing else."""
+        if self.config.exists() and self.report.is_dir():
+            shutil.rmtree(self.report)
+        for path in self._own_files():
+            path.unlink(missing_ok=True)
+
+    def _own_files(self) -> list[Path]:
+        named = [self.best, self.final, self.last, self.config, self.metrics, self.scores, self.curves]
+        return [*named, *self.path.glob("events.out.tfevents.*")]
