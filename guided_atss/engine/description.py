@@ -116,7 +116,7 @@ class Description:
                     _widen_selector(stage.get("selector"), node[key], proposals=stage is not self.model)
 
     def overridden(self, overrides: Iterable[str]) -> "Description":
-        """With ``key=value`` changes under ``model``, and to ``data.size``, ``data.max_size`` or ``data.test_proposals``."""
+        """With ``key=value`` changes under ``model``, or to the sizes and ``test_proposals`` under ``data``."""
         data = {key: getattr(self, key) for key in ("size", "max_size", "test_proposals")}
         cfg = DictConfig({"model": _with_targets(self.model), "data": data}, flags={"allow_objects": True})
         apply_overrides(cfg, overrides)

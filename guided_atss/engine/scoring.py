@@ -77,7 +77,7 @@ class Detector:
         return comm.all_gather(evaluator.evaluate())[0], evaluator
 
     def loss(self, records: Sequence[dict], mapper: Mapper, batch_size: int) -> float:
-        """The mean training loss. It changes no weight, running statistic or random state. Every process must call it."""
+        """The mean training loss. It changes no weight, running statistic or random state. Call in every process."""
         batches = [records[start : start + batch_size] for start in range(0, len(records), batch_size)]
         device, totals = self.runtime.device, []
         forked = torch.random.fork_rng([device] if device.type == "cuda" else [])

@@ -194,9 +194,7 @@ class Trainer(DefaultTrainer):
         data, device = self.data_settings, self.detector.runtime.device
         parts = comm.get_world_size() * self.settings.accumulate
         if data.batch_size % parts:
-            raise UserError(
-                f"data.batch_size {data.batch_size} must be a multiple of processes x train.accumulate, {parts}."
-            )
+            raise UserError(f"data.batch_size {data.batch_size} must divide by processes x train.accumulate, {parts}.")
         mapper = dataclasses.replace(
             self.plain_mapper,
             augmentations=instantiate(data.augmentations),

@@ -35,7 +35,7 @@ class FixedStatsNorm(nn.Module):
 
 
 class FoldedConv2d(nn.Module):
-    """A convolution and its ``FixedStatsNorm`` as one operation: the norm scales the weights, not the far larger map."""
+    """A convolution and its ``FixedStatsNorm`` as one operation: the norm scales the weights, not the larger map."""
 
     def __init__(self, conv: Conv2d) -> None:
         super().__init__()
