@@ -2,9 +2,10 @@
 
 from .anchors import AnchorGenerator, Anchors
 from .assigners.atss import ATSSAssigner
+from .assigners.fcos import FCOSAssigner
 from .assigners.max_iou import IoUAssigner
 from .backbone import FeaturePyramid, ResNet
-from .coders import BoxCoder
+from .coders import BoxCoder, PointCoder
 from .criterion import Criterion
 from .guided_anchoring import GuidedAnchoring, LocationBranch, ShapeBranch
 from .head import DenseHead
@@ -26,12 +27,14 @@ __all__ = [
     "Criterion",
     "DenseHead",
     "DenseRPN",
+    "FCOSAssigner",
     "FeaturePyramid",
     "GroundTruth",
     "GuidedAnchoring",
     "IoUAssigner",
     "LocationBranch",
     "OneStageDetector",
+    "PointCoder",
     "ResNet",
     "Sampler",
     "Selector",

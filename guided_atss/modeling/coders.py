@@ -7,10 +7,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..ops.boxes import around, centers, sizes
+from ..ops.boxes import around, centers, distances, sizes
 from .anchors import Anchors
 
 MAX_LOG_SCALE = math.log(1000 / 16)
+MIN_DISTANCE, MAX_DISTANCE = 1e-3, 1e5  # limits under a logarithm and after an exponential
 
 
 class Coder(Protocol):
@@ -41,6 +42,33 @@ class BoxCoder:
         return around(
             centers(anchors.boxes) + shift * size, size * log_scale.clamp(-MAX_LOG_SCALE, MAX_LOG_SCALE).exp()
         )
+
+
+class PointCoder:
+    """Distances from the anchor's centre to the left, top, right and bottom side, as in FCOS. Its size plays no part.
+
+    Args:
+        activation: what keeps a distance positive, "relu" or "exp".
+        in_strides: measure in the level's strides rather than in pixels. The first FCOS used "exp" and pixels.
+    """
+
+    def __init__(self, *, activation: str = "relu", in_strides: bool = True) -> None:
+        if activation not in ("relu", "exp"):
+            raise ValueError(f"activation must be 'relu' or 'exp', not {activation!r}")
+        self.activation, self.in_strides = activation, in_strides
+
+    def encode(self, boxes: Tensor, anchors: Anchors) -> Tensor:
+        reach = distances(centers(anchors.boxes), boxes) / self._unit(anchors)
+        return reach if self.activation == "relu" else reach.clamp(min=MIN_DISTANCE).log()
+
+    def decode(self, deltas: Tensor, anchors: Anchors) -> Tensor:
+        reach = deltas.relu() if self.activation == "relu" else deltas.clamp(max=math.log(MAX_DISTANCE)).exp()
+        before, after = (reach * self._unit(anchors)).split(2, -1)
+        points = centers(anchors.boxes)
+        return torch.cat([points - before, points + after], -1)
+
+    def _unit(self, anchors: Anchors) -> Tensor | float:
+        return anchors.strides[..., None] if self.in_strides else 1.0
 
 
 def _scale(deltas: Tensor, factors: Sequence[float]) -> Tensor:

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from ...ops.boxes import centers, distances
-from ..structures import GroundTruth
+from ..structures import MIN_OBJECT_SLOTS, GroundTruth
 
 INSIDE_MARGIN = 0.01  # pixels
+CHUNK = MIN_OBJECT_SLOTS  # objects compared with all anchors at once, which bounds memory
 
 
 def centered_inside(anchor_boxes: Tensor, boxes: Tensor) -> Tensor:

@@ -1,0 +1,10 @@
+"""FCOS's spatial and scale constraint with regression from a point."""
+
+from detectron2.config import LazyCall as L
+
+from guided_atss.modeling import PointCoder
+
+from .ssc_box import data, lr_multiplier, model, optimizer, train
+
+model.coder = L(PointCoder)()
+model.head.box_bias = 4.0  # strides to each side: training starts from the anchor box
