@@ -12,6 +12,9 @@ dependencies:
   - rich
   - defusedxml
   - tensorboard
+  - onnx
+  - onnxruntime
+  - onnxscript
   - pip
   - setuptools
   # Development

@@ -1,7 +1,7 @@
 """The ``guided-atss`` command. Each handler imports what it needs, so that ``--help`` answers at once."""
 
 import argparse
-import json
+import io
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,11 +15,14 @@ if TYPE_CHECKING:
     from .engine.checkpoint import Checkpoint
 
 Arguments = argparse.Namespace
+SKIP_HELP = "leave out the images that `guided-atss check` refuses, rather than stop"
 DATA_HELP = "a COCO, VOC or YOLO folder, or the name of a data set registered with Detectron2"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # class and file names may hold what its encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser, commands = build_parser()
     if not argv or argv[0] not in commands:
         parser.parse_args(argv)  # prints the help or the mistake, and exits
@@ -52,8 +55,8 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
 
     add = command("check", _check)
     add("data", help=DATA_HELP)
-    add("--size", type=int, default=512, metavar="PX", help="the shorter side that you will train at (default: 512)")
-    add("--sheet", type=Path, metavar="FILE", help="where to draw a sample of the labels")
+    add("--size", type=_size, default=512, metavar="PX", help="the shorter side that you will train at (default: 512)")
+    add("--sheet", type=Path, metavar="FILE", help="gets a sample of the labels (default: output/contact_sheet.jpg)")
     add("--json", action="store_true", help="print only JSON")
 
     add = command("train", _train)
@@ -61,7 +64,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add("--data", help=DATA_HELP)
     add("--output", metavar="DIR", help="the run folder (default: output)")
     add("--epochs", type=float, metavar="N")
-    add("--size", type=int, metavar="PX", help="the shorter side; the cap on the longer keeps its proportion")
+    add("--size", type=_size, metavar="PX", help="the shorter side; the cap on the longer keeps its proportion")
     add("--batch", type=int, metavar="N", help="images per step; rate and warm-up follow")
     add("--train-split", metavar="NAME")
     add("--val-split", metavar="NAME")
@@ -73,17 +76,50 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add = command("eval", _eval, runs_model=True)
     add("--data", required=True, help=DATA_HELP)
     add("--split", metavar="NAME", help="default: the validation split, else the test split")
+    add("--skip-bad-images", action="store_true", help=SKIP_HELP)
     add("--proposals", metavar="DIR", help="for Fast R-CNN, the folder that `guided-atss proposals` wrote")
     add("--output", type=Path, metavar="DIR", help="also write the detections and a report here")
     add("--json", action="store_true", help="print only JSON")
     add("overrides", nargs="*", metavar="key=value", help="such as data.size=640")
 
+    add = command("predict", _predict, runs_model=True)
+    add("inputs", type=Path, nargs="+", metavar="IMAGE_OR_FOLDER_OR_VIDEO")
+    add("--output", type=Path, required=True, metavar="DIR", help="gets predictions.json and the pictures")
+    add("--threshold", type=float, default=0.3, metavar="T", help="the lowest score to keep (default: 0.3)")
+    add("--show-anchors", action="store_true", help="also draw a guided model's locations and anchors")
+    add("--no-pictures", action="store_true", help="write only predictions.json")
+    add("--proposals-from", type=Path, metavar="CHECKPOINT", help="for Fast R-CNN, the model that proposes its boxes")
+
     add = command("proposals", _proposals, runs_model=True)
     add("--data", required=True, help=DATA_HELP)
     add("--split", metavar="NAME", help="default: every split")
+    add("--skip-bad-images", action="store_true", help=SKIP_HELP)
     add("--output", type=Path, required=True, metavar="DIR", help="gets SPLIT.pkl")
     add("overrides", nargs="*", metavar="key=value")
+
+    add = command("export", _export)
+    add("checkpoint", type=Path, help="such as RUN/model_best.pth")
+    add("output", type=Path, metavar="OUT.onnx")
+    add("overrides", nargs="*", metavar="key=value", help="such as model.selector.score_threshold=0.3")
+
+    add = command("import-mmdet", _import_mmdet)
+    add("checkpoint", type=Path, help="a .pth file of MMDetection")
+    add(
+        "--config",
+        required=True,
+        help="the matching config of ours: a file, or a name that `guided-atss configs` lists",
+    )
+    add("--output", type=Path, required=True, metavar="FILE")
+    add("overrides", nargs="*", metavar="key=value")
     return parser, commands.choices
+
+
+def _size(text: str) -> int:
+    from .config.settings import MAX_SIZE
+
+    if not (text.isdecimal() and 32 <= int(text) <= MAX_SIZE):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size. Give the shorter side in pixels, 32 to {MAX_SIZE}.")
+    return int(text)
 
 
 def _demo(args: Arguments) -> None:
@@ -104,15 +140,9 @@ def _configs(args: Arguments) -> None:
 
 def _check(args: Arguments) -> None:
     """Count a data set and find what is wrong with it."""
-    from .data.check import check_dataset, contact_sheet
-    from .data.dataset import load_dataset
+    from .commands.check import check
 
-    dataset = load_dataset(args.data)
-    report = check_dataset(dataset, short_side=args.size, max_size=args.size * 4 // 3)
-    print(json.dumps(report.to_json()) if args.json else report.summary())
-    if args.sheet:
-        contact_sheet(dataset.without(report.bad_images), args.sheet)
-    if any(problem.kind.severity == "error" for problem in report.problems):
+    if not check(args.data, args.size, args.sheet, args.json):
         sys.exit(1)
 
 
@@ -148,6 +178,16 @@ def _eval(args: Arguments) -> None:
     evaluate(checkpoint, data, device=args.device, precision=args.precision, output_dir=args.output, as_json=args.json)
 
 
+def _predict(args: Arguments) -> None:
+    """Detect in images, folders and videos."""
+    from .commands.predict import predict
+    from .engine.predictor import Predictor
+
+    options = {key: getattr(args, key) for key in ("device", "threshold", "precision", "proposals_from")}
+    predictor = Predictor(args.checkpoint, **options)
+    predict(predictor, args.inputs, args.output, pictures=not args.no_pictures, show_anchors=args.show_anchors)
+
+
 def _proposals(args: Arguments) -> None:
     """Save a checkpoint's region proposals, for Fast R-CNN."""
     from .commands.proposals import save_proposals
@@ -155,10 +195,32 @@ def _proposals(args: Arguments) -> None:
     save_proposals(*_checkpoint_and_data(args), args.output, args.device, args.precision)
 
 
-def _checkpoint_and_data(args: Arguments) -> tuple["Checkpoint", "DataSettings"]:
-    from .config.settings import DataSettings
+def _export(args: Arguments) -> None:
+    """Write a detector as an ONNX file, and check it against PyTorch."""
+    from .commands.export import export
+
+    export(_checkpoint(args), args.output)
+
+
+def _import_mmdet(args: Arguments) -> None:
+    """Convert a checkpoint of MMDetection."""
+    from .commands.import_mmdet import import_mmdet
+
+    import_mmdet(args.checkpoint, args.config, args.output, args.overrides)
+
+
+def _checkpoint(args: Arguments) -> "Checkpoint":
     from .engine.checkpoint import Checkpoint
 
     checkpoint = Checkpoint.load(args.checkpoint)
-    described = checkpoint.description = checkpoint.description.overridden(args.overrides)
-    return checkpoint, DataSettings(args.data, val_split=args.split, size=described.size, max_size=described.max_size)
+    checkpoint.description = checkpoint.description.overridden(args.overrides)
+    return checkpoint
+
+
+def _checkpoint_and_data(args: Arguments) -> tuple["Checkpoint", "DataSettings"]:
+    from .config.settings import DataSettings
+
+    checkpoint = _checkpoint(args)
+    data = DataSettings(args.data, val_split=args.split, skip_bad_images=args.skip_bad_images)
+    data.size, data.max_size = checkpoint.description.size, checkpoint.description.max_size
+    return checkpoint, data

@@ -1,6 +1,7 @@
 """Detection from a checkpoint alone."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,14 @@ from PIL import Image
 
 from ..data.images import read_image
 from ..data.inputs import Input, to_device
-from ..data.loader import prefetch
+from ..data.loader import Item, Result, prefetch
 from ..errors import UserError
 from .checkpoint import Checkpoint
 from .runtime import Runtime
 from .scoring import MAX_BATCH, Detector
 
 Picture = str | Path | Image.Image | np.ndarray
+WINDOW = 2 * MAX_BATCH  # pictures that are sorted into batches together
 
 
 def load_detector(checkpoint: Checkpoint, device: str | torch.device = "auto", precision: str = "auto") -> Detector:
@@ -24,11 +26,18 @@ def load_detector(checkpoint: Checkpoint, device: str | torch.device = "auto", p
     return Detector(model, checkpoint.description, Runtime.place(model, device, precision))
 
 
+def windows(prepare: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[list[Result]]:
+    """Prepared items in their order, a list at a time. Threads prepare the next list while one is used."""
+    prepared = prefetch(prepare, items, ahead=WINDOW)
+    while window := list(islice(prepared, WINDOW)):
+        yield window
+
+
 class Predictor:
     """``Predictor("run/model_best.pth")("photo.jpg")["instances"]``
 
     Args:
-        threshold: drop detections that score less. By default all that the model reports stay, as in scoring.
+        threshold: drop detections or proposals that score less. By default all stay, as in scoring.
         precision: "auto", "bfloat16", "float16" or "float32".
         proposals_from: for Fast R-CNN, the checkpoint of the network that proposes its boxes.
 
@@ -63,13 +72,7 @@ class Predictor:
         """The same results as calling on each picture, faster."""
         if isinstance(pictures, str | Path):
             raise UserError(f"batch() takes a list of pictures, and got the one path {pictures}.")
-        results, waiting = [], []
-        for item in prefetch(self.prepare, pictures, ahead=2 * MAX_BATCH):
-            waiting.append(item)
-            if len(waiting) == 4 * MAX_BATCH:
-                results += self.run(waiting, guidance)
-                waiting = []
-        return results + self.run(waiting, guidance)
+        return [result for inputs in windows(self.prepare, pictures) for result in self.run(inputs, guidance)]
 
     def prepare(self, picture: Picture) -> Input:
         """Decode and shrink one picture; safe on any thread."""
@@ -92,6 +95,9 @@ class Predictor:
         for result in results.values():
             if "instances" in result:
                 result["instances"] = result["instances"][result["instances"].scores >= self.threshold]
+            else:
+                found = result["proposals"]
+                result["proposals"] = found[found.objectness_logits.sigmoid() >= self.threshold]
         return [results[position] for position in range(len(inputs))]
 
     def _add_proposals(self, inputs: list[Input], proposer: Detector) -> None:

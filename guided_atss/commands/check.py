@@ -1,0 +1,30 @@
+"""``guided-atss check``."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from ..console import logger
+from ..data.check import check_dataset, contact_sheet
+from ..data.dataset import load_dataset
+from ..errors import UserError
+
+SHEET = Path("output/contact_sheet.jpg")
+
+
+def check(data: str, size: int, sheet: Path | None = None, as_json: bool = False) -> bool:
+    """Print the report and draw the contact sheet. True if nothing would stop training."""
+    if sheet is not None and _inside(sheet, data):
+        raise UserError(f"{sheet} is inside the data folder, where it would count as an image. Choose another --sheet.")
+    dataset = load_dataset(data)
+    report = check_dataset(dataset, short_side=size, max_size=size * 4 // 3)
+    print(json.dumps(report.to_json()) if as_json else report.summary())
+    sheet = sheet or (Path(tempfile.mkdtemp(prefix="guided_atss_")) / SHEET.name if _inside(SHEET, data) else SHEET)
+    contact_sheet(dataset.without(report.bad_images), sheet)
+    logger.info(f"See that the boxes sit on their objects: {sheet}")
+    return all(problem.kind.severity != "error" for problem in report.problems)
+
+
+def _inside(path: Path, data: str) -> bool:
+    source = Path(data).expanduser().resolve()
+    return path.resolve().is_relative_to(source.parent if source.is_file() else source)
