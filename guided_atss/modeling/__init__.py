@@ -10,10 +10,12 @@ from .criterion import Criterion
 from .guided_anchoring import GuidedAnchoring, LocationBranch, ShapeBranch
 from .head import DenseHead
 from .one_stage import OneStageDetector
+from .pooler import Pooler
 from .rpn import DenseRPN
 from .sampler import Sampler
 from .selector import Selector
 from .structures import BACKGROUND, IGNORED, GroundTruth
+from .timm_backbone import TimmBackbone
 from .two_stage import BoxPredictor, TwoStageDetector
 
 __all__ = [
@@ -35,9 +37,11 @@ __all__ = [
     "LocationBranch",
     "OneStageDetector",
     "PointCoder",
+    "Pooler",
     "ResNet",
     "Sampler",
     "Selector",
     "ShapeBranch",
+    "TimmBackbone",
     "TwoStageDetector",
 ]

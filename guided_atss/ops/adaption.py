@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .kernels import use_kernels
 from .pyramid import LevelShapes, cell_positions
 
 TAPS = 9
@@ -33,6 +34,10 @@ def adapt(
         table: from ``cell_table``.
         cells: ``(S,)`` indices into the N * P cells.
     """
+    if use_kernels(features):
+        from . import adaption_triton
+
+        return adaption_triton.adapt(features, shapes, offset_weight, weight, table, cells)
     groups = len(offset_weight) // (2 * TAPS)
     rows = features.reshape(-1, features.shape[-1] // groups)  # one per cell and group
     matrix = weight.to(features.dtype).permute(0, 2, 3, 1).flatten(1)  # (O, 9 * C)
@@ -51,6 +56,10 @@ def adapt_where(
     features: Tensor, shapes: Tensor, offset_weight: Tensor, weight: Tensor, table: Tensor, mask: Tensor
 ) -> Tensor:
     """``adapt`` at the cells of an ``(N, P)`` mask and zero elsewhere, ``(N, P, O)``. For inference."""
+    if use_kernels(features):
+        from . import adaption_triton
+
+        return adaption_triton.adapt_where(features, shapes, offset_weight, weight, table, mask)
     cells = mask.flatten().nonzero()[:, 0]
     result = features.new_zeros(mask.numel(), len(weight))
     result[cells] = adapt(features, shapes, offset_weight, weight, table, cells).to(result.dtype)

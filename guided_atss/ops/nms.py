@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torchvision.ops import batched_nms
 
+from .kernels import use_kernels
+
 DROPPED = -1.0  # the score of a candidate that takes no part
 
 
@@ -19,6 +21,10 @@ def nms(boxes: Tensor, scores: Tensor, groups: Tensor, iou_threshold: float, lim
     Returns:
         ``(N, limit)`` indices of the survivors, best first, then -1.
     """
+    if use_kernels(boxes):
+        from . import nms_triton
+
+        return nms_triton.nms(boxes, scores, groups, iou_threshold, limit)
     survivors = groups.new_full((len(boxes), limit), -1)
     for image, row in enumerate(survivors):
         live = (scores[image] >= 0).nonzero()[:, 0]
