@@ -1,0 +1,167 @@
+#!/usr/bin/env python
+"""Run a paper's table on any data set, over seeds, and write it beside the published figures.
+
+Finished runs are kept and unfinished ones resumed, so the same command can be given again. See projects/README.md.
+"""
+
+import argparse
+import hashlib
+import json
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import yaml
+from detectron2.config import LazyConfig
+from omegaconf import DictConfig, OmegaConf
+from study_table import Results, write_table
+
+from guided_atss import UserError, load_config
+from guided_atss.commands.evaluate import evaluate
+from guided_atss.commands.proposals import save_proposals
+from guided_atss.commands.train import train
+from guided_atss.config.loading import set_size
+from guided_atss.config.overrides import apply_overrides
+from guided_atss.config.settings import DataSettings, read_settings
+from guided_atss.config.shipped import find_config
+from guided_atss.console import logger, show_messages
+from guided_atss.engine.checkpoint import Checkpoint
+from guided_atss.engine.run_folder import RunFolder
+from guided_atss.errors import did_you_mean, exit_on_user_error
+
+
+@dataclass
+class Row:
+    name: str
+    config: str  # a shipped name, or a path from the study's file
+    overrides: list[str] = field(default_factory=list)
+    published: float | None = None
+    matched: bool = True  # false keeps the config's own recipe
+    rescore: list[str] | None = None  # overrides that need no new training; such a row is also timed
+    proposals_from: str | None = None  # the row whose proposals Fast R-CNN trains on
+    weights_from: str | None = None  # the row to fine-tune
+
+    @property
+    def run_name(self) -> str:
+        """Equal for rows that train alike, so that studies share their runs."""
+        changes = [*self.overrides, *filter(None, [self.proposals_from, self.weights_from])]
+        return Path(self.config).stem + "-own" * (not self.matched) + _digest(changes)
+
+
+class Study:
+    def __init__(self, path: Path, args: argparse.Namespace) -> None:
+        content = yaml.safe_load(path.read_bytes())
+        self.path, self.args, self.content = path, args, content
+        self.rows = {row["name"]: Row(**row) for row in content["rows"]}
+
+    def run(self) -> None:
+        """Seed by seed, so that a whole table stands early."""
+        for seed in self.args.seeds:
+            for row in self.rows.values():
+                if self.args.only is None or row.name in self.args.only:
+                    self._scored(row, seed)
+        results: Results = {}
+        for name, row in self.rows.items():
+            files = [self._scores_file(row, seed) for seed in self.args.seeds]
+            results[name] = [json.loads(file.read_text()) for file in files if file.exists()]
+        print(write_table(self.content, results, self.args.output / self.path.stem))
+
+    def config(self, row: Row, seed: int) -> DictConfig:
+        local = self.path.parent / row.config
+        cfg = load_config(local if local.is_file() else row.config)
+        if row.matched and not self.args.paper_recipe:
+            cfg = OmegaConf.merge(cfg, LazyConfig.load(str(find_config("common/matched"))))
+        if self.args.size:
+            set_size(cfg, self.args.size)
+        if self.args.epochs:  # fine-tuning stays a quarter as long as training
+            cfg.train.update(epochs=self.args.epochs / (4 if row.weights_from else 1), min_iter=0)
+        own = [
+            f"data.source={self.args.data}",
+            f"train.output_dir={self._folder(row, seed).path}",
+            f"train.seed={seed}",
+        ]
+        apply_overrides(cfg, [*own, "train.eval_period=0", *self.args.overrides, *row.overrides])
+        return cfg
+
+    def _folder(self, row: Row, seed: int) -> RunFolder:
+        return RunFolder(self.args.output / "runs" / row.run_name / f"seed{seed}")
+
+    def _scores_file(self, row: Row, seed: int) -> Path:
+        folder = self._folder(row, seed)
+        return folder.scores if row.rescore is None else folder.path / f"rescored{_digest(row.rescore)}.json"
+
+    def _scored(self, row: Row, seed: int) -> None:
+        if self._scores_file(row, seed).exists():
+            return
+        cfg, folder = self._trained(row, seed)
+        if not self._scores_file(row, seed).exists():
+            checkpoint, data = Checkpoint.load(folder.final), read_settings(DataSettings, cfg)
+            checkpoint.description = checkpoint.description.overridden(row.rescore or [])
+            started = time.perf_counter()
+            scores = evaluate(checkpoint, data, device=cfg.train.device, precision=cfg.train.precision)
+            scores["time"] = {"seconds": time.perf_counter() - started}
+            self._scores_file(row, seed).write_text(json.dumps(scores))
+
+    def _trained(self, row: Row, seed: int) -> tuple[DictConfig, RunFolder]:
+        cfg, folder = self.config(row, seed), self._folder(row, seed)
+        if row.weights_from:
+            apply_overrides(cfg, [f"train.init_checkpoint={self._trained(self.rows[row.weights_from], seed)[1].final}"])
+        if row.proposals_from:
+            apply_overrides(cfg, [f"data.proposals={self._proposals(self.rows[row.proposals_from], seed)}"])
+        if not folder.final.exists():
+            logger.info(f"== {row.name}, seed {seed}")
+            train(cfg, resume=folder.config.exists())
+        return cfg, folder
+
+    def _proposals(self, row: Row, seed: int) -> Path:
+        cfg, folder = self._trained(row, seed)
+        done = folder.path / "proposals"
+        if not done.exists():
+            data, partial = read_settings(DataSettings, cfg), folder.path / "proposals.partial"
+            data.val_split = None  # every split
+            save_proposals(Checkpoint.load(folder.final), data, partial, cfg.train.device, cfg.train.precision)
+            partial.rename(done)
+        return done
+
+
+def _digest(changes: list[str]) -> str:
+    return "-" + hashlib.sha256("\n".join(changes).encode()).hexdigest()[:8] if changes else ""
+
+
+def claim_output(args: argparse.Namespace) -> None:
+    """Runs are reused by name, so one folder holds one data set and one recipe."""
+    settings = {key: getattr(args, key) for key in ("data", "size", "epochs", "paper_recipe", "overrides")}
+    path = args.output / "settings.json"
+    if path.exists() and (earlier := json.loads(path.read_text())) != settings:
+        raise UserError(f"{args.output} holds runs with {earlier}. Give the same settings, or another --output.")
+    args.output.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(settings))
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("inputs", nargs="+", metavar="STUDY.yaml | key=value")
+    parser.add_argument("--data", required=True, help="with a training and a validation split")
+    parser.add_argument("--output", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--size", type=int, metavar="PX")
+    parser.add_argument("--epochs", type=float, metavar="N")
+    parser.add_argument("--paper-recipe", action="store_true", help="keep each config's backbone and schedule")
+    parser.add_argument("--only", nargs="*", metavar="ROW", help="run these rows alone; with none, just tabulate")
+    args = parser.parse_intermixed_args(argv)
+    args.overrides = [text for text in args.inputs if "=" in text and not Path(text).is_file()]
+    studies = [Study(Path(text), args) for text in args.inputs if text not in args.overrides]
+    names = [name for study in studies for name in study.rows]
+    for name in set(args.only or ()) - set(names):
+        raise UserError(f"No study has a row '{name}'.{did_you_mean(name, names)}")
+    if not (args.output / "runs").exists():
+        (args.output / "settings.json").unlink(missing_ok=True)  # nothing was trained under them
+    claim_output(args)
+    for study in studies:
+        study.run()
+
+
+if __name__ == "__main__":
+    show_messages()
+    with exit_on_user_error():
+        main()
