@@ -11,10 +11,10 @@ ENABLED = os.environ.get("GUIDED_ATSS_KERNELS") == "1" and find_spec("triton") i
 
 def use_kernels(tensor: Tensor) -> bool:
     """Whether an operator on this tensor runs its kernel. An exported model must run without them."""
-    return ENABLED and tensor.is_cuda and not _exporting()
+    return ENABLED and tensor.is_cuda and not exporting()
 
 
 @torch.compiler.assume_constant_result
-def _exporting() -> bool:
+def exporting() -> bool:
     """Run rather than traced, because PyTorch 2.10 traces ``is_exporting`` as true under ``torch.compile`` too."""
     return torch.compiler.is_exporting()
