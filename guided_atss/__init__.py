@@ -15,6 +15,7 @@ _EXPORTS = {
     "Predictor": "engine.predictor",
     "Trainer": "engine.trainer",
     "UserError": "errors",
+    "add_guided_atss_config": "config.yacs",
     "allow": "engine.description",
     "load_config": "config.loading",
 }

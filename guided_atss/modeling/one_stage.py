@@ -1,9 +1,13 @@
 """The one-stage meta-architecture. ATSS, FCOS, RetinaNet and their guided forms differ only in its arguments."""
 
+from typing import Any
+
+from detectron2.config import CfgNode, configurable
 from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
+from ..config.yacs import detector_arguments
 from .dense import DenseOutput, DenseStage
 from .shell import Batch, Inputs, Shell, image_sizes
 
@@ -11,6 +15,14 @@ from .shell import Batch, Inputs, Shell, image_sizes
 @META_ARCH_REGISTRY.register()
 class OneStageDetector(DenseStage, Shell):
     """A backbone and a dense stage; takes the arguments of ``Shell`` and of ``DenseStage``."""
+
+    @configurable
+    def __init__(self, **parts: Any) -> None:
+        super().__init__(**parts)
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        return detector_arguments(cfg)
 
     def dense(self, batch: Batch) -> DenseOutput:
         output = self.predict(
