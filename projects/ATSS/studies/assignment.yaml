@@ -1,0 +1,13 @@
+title: Three ways to choose positives, in one detector
+metrics: [bbox/AP, bbox/AP50]
+published: "COCO minival AP, ATSS paper, tables 2 and 3"
+rows:
+  - name: "IoU rule (RetinaNet)"
+    config: ../retinanet_improved.py
+    published: 37.0
+  - name: "Spatial and scale rule (FCOS)"
+    config: ../ssc_box.py
+    published: 37.8
+  - name: "ATSS"
+    config: atss/atss_R_50_FPN_1x
+    published: 39.3

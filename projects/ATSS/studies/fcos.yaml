@@ -1,0 +1,13 @@
+title: ATSS in FCOS
+metrics: [bbox/AP, bbox/AP50]
+published: "COCO minival AP, ATSS paper, table 3"
+rows:
+  - name: "FCOS"
+    config: ../fcos.py
+    published: 37.8
+  - name: "FCOS, centre sampling (lite)"
+    config: ../fcos_lite.py
+    published: 38.6
+  - name: "FCOS, ATSS (full)"
+    config: ../fcos_full.py
+    published: 39.2
