@@ -1,5 +1,7 @@
 """timm's networks as Detectron2 backbones."""
 
+from typing import Any
+
 from detectron2.modeling import Backbone
 from torch import Tensor, nn
 
@@ -34,7 +36,7 @@ class TimmBackbone(Backbone):
                 f"name must be an architecture of timm, with no source, path or tag of weights, not {name!r}."
                 f"{did_you_mean(str(name), known)}"
             )
-        self.network = timm.create_model(
+        self.network: Any = timm.create_model(
             name, pretrained=False, features_only=True, drop_path_rate=drop_path_rate, strict_img_size=strict_img_size
         )
         self.fixed_stats = fixed_stats
