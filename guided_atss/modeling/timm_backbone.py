@@ -36,12 +36,13 @@ class TimmBackbone(Backbone):
                 f"name must be an architecture of timm, with no source, path or tag of weights, not {name!r}."
                 f"{did_you_mean(str(name), known)}"
             )
-        self.network: Any = timm.create_model(
+        self.network = timm.create_model(
             name, pretrained=False, features_only=True, drop_path_rate=drop_path_rate, strict_img_size=strict_img_size
         )
         self.fixed_stats = fixed_stats
         self.channels_last = getattr(self.network, "output_fmt", None) == "NHWC"
-        strides, channels = self.network.feature_info.reduction(), self.network.feature_info.channels()
+        maps: Any = self.network.feature_info
+        strides, channels = maps.reduction(), maps.channels()
         self._names = [f"res{stride.bit_length() - 1}" for stride in strides]  # of equal strides, the last counts
         self._out_feature_strides = dict(zip(self._names, strides, strict=True))
         self._out_feature_channels = dict(zip(self._names, channels, strict=True))
