@@ -1,19 +1,24 @@
 """Checkpoint files: written atomically, and read without running code from them. See docs/deployment.md."""
 
 import dataclasses
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
+from ..data.problems import printable
 from ..errors import UserError
 from ..files import replacing
 from ..modeling import TwoStageDetector
 from .description import Description, name_of
+from .limits import RoomFor, are_stored, is_name
 
 FORMAT = 1
+TRIAL_SIZE = 64
 
 
 @dataclass
@@ -33,7 +38,7 @@ class Checkpoint:
 
     @classmethod
     def from_content(cls, content: dict[str, Any], path: str | Path) -> "Checkpoint":
-        if "format" not in content:
+        if type(content.get("format")) is not int:
             raise UserError(
                 f"{path}: not a checkpoint of guided_atss. Convert MMDetection's with `guided-atss import-mmdet`; "
                 "give other weights to a config as train.init_checkpoint."
@@ -41,9 +46,15 @@ class Checkpoint:
         if content["format"] != FORMAT:
             raise UserError(f"{path}: has format {content['format']!r}, and this version reads {FORMAT}. Upgrade.")
         try:
-            return cls(Description(**content["description"]), content["model"], content["training"])
-        except (KeyError, TypeError) as error:
-            raise UserError(f"{path}: a damaged checkpoint ({error}). Copy it again.") from None
+            weights, training = content["model"], content["training"]
+            if not (isinstance(weights, dict) and isinstance(training, dict) and are_stored(weights.values())):
+                raise UserError("model must hold ordinary tensors, and training a dict.")
+            if not all(isinstance(name, str) and is_name(name) for name in weights):
+                raise UserError("The tensors of model must have names.")
+            return cls(Description(**content["description"]), dict(weights), training)
+        except (KeyError, TypeError, UserError) as error:
+            fault = printable(str(error))[:500].rstrip(".")
+            raise UserError(f"{path}: a damaged checkpoint ({fault}). Copy it again.") from None
 
     def first_stage(self) -> "Checkpoint":
         """The proposal network of a two-stage detector, as a model of its own."""
@@ -55,9 +66,28 @@ class Checkpoint:
 
     def build(self) -> nn.Module:
         """The model with its weights, in evaluation mode."""
-        model = self.description.build()
+        with RoomFor(self.weights.values()):
+            model = self.description.build()
         load_exactly(model, self.weights)
-        return model.eval()
+        self._try_out(model.eval())
+        return model
+
+    def _try_out(self, model: nn.Module) -> None:
+        """Constructors accept much that cannot work, such as text for a threshold."""
+        size = TRIAL_SIZE, TRIAL_SIZE
+        box = Boxes(torch.tensor([[0.0, 0.0, *size]]))
+        proposals = Instances(size, proposal_boxes=box, objectness_logits=torch.zeros(1))
+        try:
+            with torch.no_grad():
+                (output,) = model([{"image": torch.zeros(3, *size, dtype=torch.uint8), "proposals": proposals}])
+            output["instances" if "instances" in output else "proposals"]
+        except NotImplementedError:  # a part that runs only on a GPU
+            pass
+        except Exception as error:
+            fault = f"{type(error).__name__}: {printable(str(error)):.300}"
+            raise UserError(
+                f"The model does not run as described ({fault}). Check its config and overrides."
+            ) from error
 
 
 def read_tensors(path: str | Path) -> dict[str, Any]:
@@ -66,7 +96,7 @@ def read_tensors(path: str | Path) -> dict[str, Any]:
         raise UserError(f"{path}: no such checkpoint. A run folder has model_best.pth and model_final.pth.")
     with open(path, "rb") as file:
         try:
-            content = torch.load(file, map_location="cpu", weights_only=True)
+            content = None if _inflates(path) else torch.load(file, map_location="cpu", weights_only=True)
         except Exception:  # damaged input can raise nearly anything
             content = None
     if not isinstance(content, dict):
@@ -75,6 +105,14 @@ def read_tensors(path: str | Path) -> dict[str, Any]:
             "Copy it again; convert MMDetection's with `guided-atss import-mmdet`."
         )
     return content
+
+
+def _inflates(path: str | Path) -> bool:
+    """PyTorch writes its archives uncompressed, but would unpack one to any size."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return sum(entry.file_size for entry in archive.infolist()) > 4 * Path(path).stat().st_size
 
 
 def load_exactly(model: nn.Module, weights: dict[str, Tensor]) -> None:

@@ -1,11 +1,13 @@
 """What a checkpoint says about itself: the model to build, how to prepare its input, and the names of its classes.
 
-A description is plain data and may come from a stranger. Building one calls only the classes listed here and those
-passed to ``allow``; nothing is imported by name, and no "${...}" is expanded.
+A description is plain data and may come from a stranger. Building one calls only the classes listed here, those
+passed to ``allow``, and the parts of this process's own configs. Nothing is imported by name, and no "${...}" is
+expanded.
 """
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -26,10 +28,12 @@ from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
 from .. import modeling
-from ..config.overrides import apply_overrides, literal
-from ..config.settings import DataSettings, read_settings
+from ..config.overrides import apply_overrides
+from ..config.settings import MAX_SIZE, DataSettings, read_settings
 from ..data.inputs import Preprocessor
+from ..data.problems import printable
 from ..errors import UserError
+from .limits import MAX_INTEGER, MAX_LENGTH, check_plain
 
 Target = TypeVar("Target", bound=Callable)
 
@@ -40,11 +44,9 @@ _DETECTRON2_PARTS = (
     d2.FPN,
     d2.ResNet,
     d2.ResNet.make_default_stages,
-    d2.ResNet.make_stage,
     backbone.BasicStem,
     backbone.fpn.LastLevelMaxPool,
     backbone.fpn.LastLevelP6P7,
-    backbone.RegNet,
     anchor_generator.DefaultAnchorGenerator,
     box_regression.Box2BoxTransform,
     matcher.Matcher,
@@ -68,6 +70,7 @@ def name_of(target: Any) -> str:
 
 _OUR_PARTS = [part for name in modeling.__all__ if isinstance(part := getattr(modeling, name), type)]
 _allowed: dict[str, Callable] = {name_of(part): part for part in (*_OUR_PARTS, *_DETECTRON2_PARTS)}
+_vouched: dict[str, Callable] = {}  # by ``_outline``: a config's other parts, with the very text that it gives them
 
 
 def allow(target: Target) -> Target:
@@ -85,10 +88,25 @@ class Description:
     max_size: int
     test_proposals: int = 1000  # how many stored proposals Fast R-CNN takes per image
 
+    def __post_init__(self) -> None:
+        check_plain(self.model)
+        if not (isinstance(self.model, dict) and "_target_" in self.model):
+            raise UserError("model names no class to build.")
+        if not (_list_of(self.classes, str) and _list_of(self.category_ids, int, str)):
+            raise UserError("classes must be a list of names, and category_ids one of numbers or names.")
+        if len(self.classes) != len(self.category_ids):
+            raise UserError(f"There are {len(self.classes)} classes and {len(self.category_ids)} category_ids.")
+        for key, most in ("size", MAX_SIZE), ("max_size", MAX_SIZE), ("test_proposals", MAX_INTEGER):
+            if not (type(value := getattr(self, key)) is int and 1 <= value <= most):
+                raise UserError(f"{key} must be a whole number from 1 to {most}.")
+        for node, key in self._limits():
+            if type(node[key]) is not int:
+                raise UserError(f"The model's {key} must be a whole number.")
+
     @classmethod
     def of(cls, model: DictConfig, data: DataSettings, classes: list[str], category_ids: list) -> "Description":
         """Describe a config's model, with as many outputs as there are classes. Its config vouches for its parts."""
-        plain = _plain(OmegaConf.to_container(model, resolve=True), "model")
+        plain = _plain(OmegaConf.to_container(model, resolve=True), vouch=True)
         for node in _detection_nodes(plain):
             if "num_classes" in node:
                 node["num_classes"] = len(classes)
@@ -118,13 +136,19 @@ class Description:
     def overridden(self, overrides: Iterable[str]) -> "Description":
         """With ``key=value`` changes under ``model``, or to the sizes and ``test_proposals`` under ``data``."""
         data = {key: getattr(self, key) for key in ("size", "max_size", "test_proposals")}
-        cfg = DictConfig({"model": _with_targets(self.model), "data": data}, flags={"allow_objects": True})
+        texts: dict[str, str] = {}
+        cfg = DictConfig({"model": _as_config(self.model, texts), "data": data}, flags={"allow_objects": True})
         apply_overrides(cfg, overrides)
-        return self.of(cfg.model, read_settings(DataSettings, cfg), self.classes, self.category_ids)
+        model = _with_texts(_plain(OmegaConf.to_container(cfg.model, resolve=True), vouch=False), texts)
+        settings = read_settings(DataSettings, cfg)
+        return dataclasses.replace(self, model=model, **{key: getattr(settings, key) for key in data})
 
     def build(self) -> nn.Module:
-        _with_targets(self.model)  # refuses an unknown name before anything is built
-        return _build(self.model, "model")
+        _as_config(self.model, {})  # refuses an unknown name before anything is built
+        model = _build(self.model, "model")
+        if not isinstance(model, nn.Module):
+            raise UserError(f"model is a {type(model).__name__}, which is not a network.")
+        return model
 
     def _limits(self) -> Iterator[tuple[dict, str]]:
         return ((node, key) for node in _detection_nodes(self.model) for key in _LIMIT_KEYS if key in node)
@@ -148,37 +172,69 @@ def _detection_nodes(node: Any) -> Iterator[dict]:
         yield from _detection_nodes(child)
 
 
-def _plain(value: Any, key: str) -> Any:
+def _list_of(values: Any, *kinds: type) -> bool:
+    return isinstance(values, list) and all(type(value) in kinds and len(str(value)) <= MAX_LENGTH for value in values)
+
+
+def _plain(value: Any, vouch: bool) -> Any:
+    """A config's values with names for classes. Only a config that vouches may import one, or add to what is built."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {"_target_": type(value), **dataclasses.asdict(value)}
-    if isinstance(value, Mapping):
-        plain = {name: _plain(child, f"{key}.{name}") for name, child in value.items() if name != "_target_"}
-        if target := value.get("_target_"):
-            plain["_target_"] = name_of(allow(locate(target) if isinstance(target, str) else target))
-        return plain
     if isinstance(value, list | tuple):
-        return [_plain(child, f"{key}.{number}") for number, child in enumerate(value)]
-    if value is not None and type(value) not in (bool, int, float, str):
-        raise UserError(f"{key} is a {type(value).__name__}, which a checkpoint cannot store. Write it as L(...)(...).")
-    return value
+        return [_plain(child, vouch) for child in value]
+    if not isinstance(value, Mapping):
+        return value
+    plain = {name: _plain(child, vouch) for name, child in value.items() if name != "_target_"}
+    if target := value.get("_target_"):
+        target = locate(target) if vouch and isinstance(target, str) else target
+        plain["_target_"] = name_of(target) if callable(target) else target
+        if vouch and _allowed.get(plain["_target_"]) is not target:
+            _vouched[_outline(plain)] = target
+    return plain
 
 
-def _with_targets(node: Any) -> Any:
-    """The node as a config would hold it: classes in place of their names, and all text literal."""
+def _outline(node: Any) -> str:
+    """A node as text, without its numbers: those follow the data, and can name no file, address or code."""
     if isinstance(node, dict):
-        return {key: _lookup(value) if key == "_target_" else _with_targets(value) for key, value in node.items()}
+        return f"{{{', '.join(sorted(f'{key!r}: {_outline(child)}' for key, child in node.items()))}}}"
     if isinstance(node, list):
-        return [_with_targets(child) for child in node]
-    return literal(node) if isinstance(node, str) else node
+        return f"[{', '.join(map(_outline, node))}]"
+    return repr(node) if isinstance(node, str) else ""
 
 
-def _lookup(name: Any) -> Callable:
-    if not isinstance(name, str) or name not in _allowed:
-        raise UserError(
-            f"The checkpoint's model needs {name!r}, which is not a model part of guided_atss or Detectron2. "
-            "If it is yours or you trust it, import it and pass it to guided_atss.allow() first."
-        )
-    return _allowed[name]
+def _as_config(node: Any, texts: dict[str, str]) -> Any:
+    """The node with classes in place of their names. Text that a config might act on waits in ``texts`` instead."""
+    if isinstance(node, dict):
+        config = {key: _as_config(child, texts) for key, child in node.items() if key != "_target_"}
+        if "_target_" in node:
+            target = _lookup(node)
+            # OmegaConf would take a dataclass for a schema.
+            config["_target_"] = name_of(target) if dataclasses.is_dataclass(target) else target
+        return config
+    if isinstance(node, list):
+        return [_as_config(child, texts) for child in node]
+    if isinstance(node, str) and not re.fullmatch(r"\w*", node):
+        texts[stand_in := f"<text {len(texts)}>"] = node
+        return stand_in
+    return node
+
+
+def _with_texts(node: Any, texts: dict[str, str]) -> Any:
+    if isinstance(node, dict):
+        return {key: _with_texts(child, texts) for key, child in node.items()}
+    if isinstance(node, list):
+        return [_with_texts(child, texts) for child in node]
+    return texts.get(node, node) if isinstance(node, str) else node
+
+
+def _lookup(node: dict) -> Callable:
+    name = node["_target_"]
+    if target := isinstance(name, str) and (_allowed.get(name) or _vouched.get(_outline(node))):
+        return target
+    raise UserError(
+        f"The checkpoint's model needs {name!r:.200}, which is not a model part of guided_atss or Detectron2. "
+        "If it is yours or you trust it, import it and pass it to guided_atss.allow() first."
+    )
 
 
 def _build(node: Any, key: str) -> Any:
@@ -190,6 +246,8 @@ def _build(node: Any, key: str) -> Any:
     if "_target_" not in node:
         return arguments
     try:
-        return _lookup(node["_target_"])(**arguments)
-    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise UserError(f"{key} cannot be built: {error}") from error
+        return _lookup(node)(**arguments)
+    except UserError:
+        raise
+    except Exception as error:  # ill-typed arguments can raise nearly anything
+        raise UserError(f"{key} cannot be built: {printable(str(error)):.500}") from error
