@@ -1,0 +1,140 @@
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from tiny import ATSS, CLASSES, guided, random_boxes, shrinking, tiny_description, tiny_model
+
+from guided_atss import Predictor, UserError
+from guided_atss.cli import main
+from guided_atss.engine.checkpoint import Checkpoint
+from guided_atss.interop.onnx_check import open_session, run_onnx, run_torch, verify
+from guided_atss.interop.onnx_graph import TensorDetector
+from guided_atss.interop.onnx_ops import OPSET, TRANSLATIONS
+from guided_atss.ops.nms import DROPPED, nms
+
+ROOT = Path(__file__).parents[2]
+SHALLOW = "model.head.depth=1"  # tracing takes time for each layer
+MODELS = {
+    "fcos": (str(ROOT / "projects/ATSS/fcos.py"), SHALLOW, "model.head.box_bias=2.0"),
+    "retinanet": (guided("retinanet"), SHALLOW, "model.input_format=BGR"),
+    "ga_retinanet": (guided("ga_retinanet"), SHALLOW),
+    "ga_faster_rcnn": (guided("ga_faster_rcnn"),),
+}
+
+
+def noise(*shape):
+    return np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
+
+
+def assert_same(ours, theirs):
+    """Stricter than the command's own check: every detection, though near ties may swap places."""
+    for found, wanted in zip(ours, theirs, strict=True):
+        assert len(found) == len(wanted)
+        if len(found):
+            gaps = (abs(found[:, None] - wanted) / [0.02, 0.02, 0.02, 0.02, 1e-4, 0.5]).max(-1)
+            assert gaps.min(0).max() < 1 and gaps.min(1).max() < 1 and (np.diff(found[:, 4]) <= 0).all()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_file_of_standard_operators_matches_pytorch(name, tmp_path):
+    detector, path = TensorDetector(tiny_model(*MODELS[name], lively=True)), tmp_path / "model.onnx"
+    Checkpoint(tiny_description(*MODELS[name]), detector.model.state_dict()).save(tmp_path / "model.pth")
+    main(["export", str(tmp_path / "model.pth"), str(path)])
+    model, session = onnx.load(path), open_session(str(path))
+    assert {node.domain for node in model.graph.node} == {""} and not model.functions
+    assert str(ROOT).encode() not in path.read_bytes()
+
+    for images in noise(1, 64, 96), noise(3, 161, 75), noise(1, 9, 20), noise(1, 40, 50) * 0:
+        assert_same(run_onnx(session, images), run_torch(detector, images))
+    assert all(map(len, run_onnx(session, noise(3, 161, 75))))
+
+    def with_bias(ending, value):
+        changed = onnx.load(path)
+        (bias,) = (tensor for tensor in changed.graph.initializer if tensor.name.endswith(ending))
+        bias.CopyFrom(onnx.numpy_helper.from_array(np.full(bias.dims, value, np.float32), bias.name))
+        return changed
+
+    if name.startswith("ga_"):  # no cell passes the location filter
+        outputs = open_session(with_bias("location.conv.bias", -1e3).SerializeToString()).run(
+            None, {"images": noise(2, 64, 64)}
+        )
+        assert not any(output.any() for output in outputs)
+    else:
+        with pytest.raises(UserError, match="agree on only"):
+            verify(with_bias("cls_score.bias", -4.0), detector, 64)
+
+
+def test_a_moved_run_without_its_data_predicts_and_exports_and_the_docs_example_runs(
+    scenes, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(scenes, "data")
+    main(["train", ATSS, "--data=data", "--output=run", *shrinking(ATSS), SHALLOW, "model.head.prior=0.1"])
+    Image.open("data/val/0001.jpg").resize((150, 90)).save("photo.jpg")
+    shutil.rmtree("data")
+    checkpoint = Path("run").rename("moved") / "model_best.pth"
+    main(["predict", str(checkpoint), "photo.jpg", "--output=out", "--threshold=0", "--no-pictures"])
+    assert json.loads(Path("out/predictions.json").read_text())
+    main(["export", str(checkpoint), "model.onnx", "model.selector.max_detections=3"])
+
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)
+    (example,) = (block for block in blocks if "onnxruntime" in block)
+    capsys.readouterr()
+    exec(example, names := {})
+    wanted = Predictor(checkpoint, precision="float32")("photo.jpg")["instances"][:3]
+    np.testing.assert_allclose(names["boxes"], wanted.pred_boxes.tensor, atol=0.5)  # Pillow rounds its own way
+    printed = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
+    assert printed == [CLASSES[index] for index in wanted.pred_classes]
+
+
+@pytest.mark.parametrize("name", ["ga_cascade_rcnn", "ga_mask_rcnn", "faster_rcnn", "ga_rpn"])
+def test_the_padded_second_stage_matches_detectron2s(name):
+    detector, images = TensorDetector(tiny_model(guided(name), lively=True)), noise(2, 150, 250)
+    with torch.no_grad():
+        outputs = detector(torch.from_numpy(images), torch.tensor(detector.threshold))
+    ours = [np.column_stack(fields)[:count] for *fields, count in zip(*outputs, strict=True)]
+    assert all(map(len, ours))
+    assert_same(ours, run_torch(detector, images))
+
+
+class Suppress(torch.nn.Module):
+    def forward(self, boxes, scores, groups):
+        return nms(boxes, scores, groups, 0.3, 8)
+
+
+@pytest.fixture(scope="module")
+def suppress():
+    example = torch.rand(2, 5, 4), torch.rand(2, 5), torch.zeros(2, 5, dtype=torch.int64)
+    axes = dict.fromkeys([0, 1], torch.export.Dim.DYNAMIC)
+    options = dict(dynamic_shapes=[axes] * 3, opset_version=OPSET, custom_translation_table=TRANSLATIONS)
+    return open_session(torch.onnx.export(Suppress().eval(), example, **options).model_proto.SerializeToString())
+
+
+@given(images=st.integers(1, 3), count=st.integers(1, 40), dropped=st.floats(0, 1), seed=st.integers(0, 999))
+def test_nms_keeps_the_same_boxes_in_onnx(suppress, images, count, dropped, seed):
+    generator = torch.Generator().manual_seed(seed)
+    scores = torch.rand(images, count, generator=generator)
+    inputs = dict(
+        boxes=random_boxes(images * count, 20, 20, generator).view(images, count, 4),
+        scores=scores.masked_fill(scores <= dropped, DROPPED),
+        groups=torch.randint(2, (images, count), generator=generator) * 64,
+    )
+    (found,) = suppress.run(None, {name: value.numpy() for name, value in inputs.items()})
+    assert found.tolist() == Suppress()(**inputs).tolist()
+
+
+def test_what_cannot_be_exported_is_refused_and_nothing_is_written(tmp_path):
+    name, path = guided("fast_rcnn"), tmp_path / "model.pth"
+    Checkpoint(tiny_description(name), tiny_model(name).state_dict()).save(path)
+    for output, message in (tmp_path / "model.onnx", "needs proposals"), (path, r"ends in \.onnx"):
+        with pytest.raises(SystemExit, match=message):
+            main(["export", str(path), str(output)])
+    assert list(tmp_path.iterdir()) == [path] and Checkpoint.load(path)
