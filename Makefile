@@ -14,7 +14,7 @@ export PYTHONNOUSERSITE := 1
 demo: env
 	$(BIN)/guided-atss demo
 
-test: env
+test: env .conda/.triton
 	$(BIN)/ruff check $(NOT_OURS) .
 	$(BIN)/ruff format --check $(NOT_OURS) .
 	$(BIN)/mypy
@@ -24,6 +24,11 @@ env: .conda/.installed
 
 .conda/.installed: .conda/.solved setup.cfg pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+# CUDA builds of PyTorch bring Triton. Elsewhere the tests need it only to interpret the kernels.
+.conda/.triton: .conda/.solved
+	$(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/python -m pip install --quiet --no-deps "triton==3.6.0; sys_platform == 'linux'"
 	touch $@
 
 .conda/.solved: environment.yml

@@ -1,6 +1,7 @@
 """``key=value`` overrides. Unlike Detectron2's, they refuse a mistyped key and take any path as it is."""
 
 import inspect
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, get_type_hints
 
@@ -37,7 +38,7 @@ def apply_overrides(cfg: DictConfig, overrides: Iterable[str]) -> None:
 
 def literal(text: str) -> str:
     """``text`` such that a config does not take a "${" in it for a reference."""
-    return text.replace("${", r"\${")
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def _parse(key: str, text: str, current: Any) -> Any:
@@ -54,7 +55,7 @@ def _parse(key: str, text: str, current: Any) -> Any:
     return value
 
 
-def _keys(node: DictConfig | ListConfig, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _keys(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every key that may be set, with its present value or its default."""
     if isinstance(node, DictConfig) and "_target_" in node:
         target = locate(node._target_) if isinstance(node._target_, str) else node._target_
@@ -67,5 +68,5 @@ def _keys(node: DictConfig | ListConfig, prefix: str = "") -> Iterator[tuple[str
                 break
     for name in node if isinstance(node, DictConfig) else range(len(node)):
         yield f"{prefix}{name!s}", node[name]
-        if OmegaConf.is_config(node[name]) and not OmegaConf.is_interpolation(node, name):  # type: ignore[arg-type]
+        if OmegaConf.is_config(node[name]) and not OmegaConf.is_interpolation(node, name):
             yield from _keys(node[name], f"{prefix}{name!s}.")

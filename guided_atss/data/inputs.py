@@ -28,7 +28,7 @@ class Preprocessor:
         """Large photos shrink here, and small ones grow in ``to_device``, so that the fewest bytes travel."""
         height, width = rgb.shape[:2]
         size = size or self.input_size(height, width)
-        pixels = np.require(rgb[:, :, ::-1] if self.input_format == "BGR" else rgb, requirements="CW")
+        pixels = np.require(rgb[:, :, ::-1] if self.input_format == "BGR" else rgb, requirements=["C", "W"])
         image = torch.from_numpy(pixels).permute(2, 0, 1)
         if size[0] * size[1] < height * width:
             image = resize(image, size)

@@ -30,11 +30,11 @@ class Runtime:
         # Detectron2's own meta-architectures would round boxes and scores to half precision.
         return cls(device, _fastest_dtype(device) if isinstance(model, Shell) else torch.float32)
 
-    def autocast(self) -> torch.autocast:
+    def autocast(self, cache: bool = True) -> torch.autocast:
         """Convolutions run in ``dtype``; the model keeps geometry and losses in float32."""
         if self.dtype == torch.float32:
             return torch.autocast(self.device.type, enabled=False)
-        return torch.autocast(self.device.type, self.dtype)
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=cache)
 
     def __str__(self) -> str:
         return f"{self.device} in {str(self.dtype).removeprefix('torch.')}"

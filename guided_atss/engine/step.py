@@ -47,9 +47,9 @@ class Step:
                 values[name] = value.detach() / len(parts) + values.get(name, 0)
 
         self.scaler.unscale_(self.optimizer)
-        norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None], foreach=True)
+        norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
         if self.clip_norm is not None:
-            nn.utils.clip_grads_with_norm_(self.parameters, self.clip_norm, norm, foreach=True)
+            nn.utils.clip_grads_with_norm_(self.parameters, self.clip_norm, norm)
         if not self.scaler.is_enabled():  # under loss scaling an overflow is routine, and only skips the step
             values["grad_norm"] = norm
         self.scaler.step(self.optimizer)

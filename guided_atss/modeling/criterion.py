@@ -97,10 +97,10 @@ def centerness(anchor_boxes: Tensor, boxes: Tensor) -> Tensor:
 def divide_terms(terms: dict[str, Term]) -> dict[str, Tensor]:
     """Each total over its count. Every process must call this at every step, even one with no objects."""
     world_size = comm.get_world_size()
-    counts = {name: term.count.clamp(min=1) for name, term in terms.items()}
+    counts = {name: term.divisor.clamp(min=1) for name, term in terms.items()}
     shared = [name for name, term in terms.items() if term.across_ranks]
     if shared and world_size > 1:
-        totals = torch.stack([terms[name].count.float() for name in shared])
+        totals = torch.stack([terms[name].divisor.float() for name in shared])
         torch.distributed.all_reduce(totals)
         counts.update(zip(shared, totals.clamp(min=1) / world_size, strict=True))  # gradients are averaged later
     return {name: term.total / counts[name] for name, term in terms.items()}

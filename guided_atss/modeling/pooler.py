@@ -5,6 +5,7 @@ from detectron2.modeling.poolers import ROIPooler, assign_boxes_to_levels, conve
 from detectron2.structures import Boxes
 from torch import Tensor
 
+from ..ops.kernels import exporting
 from ..ops.pyramid import flatten_levels, level_shapes
 from ..ops.roi_align import roi_align
 
@@ -15,7 +16,7 @@ class Pooler(ROIPooler):
     def forward(self, x: list[Tensor], box_lists: list[Boxes]) -> Tensor:
         first = self.level_poolers[0]
         usual = getattr(first, "aligned", False) and first.sampling_ratio == 0
-        if torch.compiler.is_exporting() or not (usual and x[0].is_cpu and any(map(len, box_lists))):
+        if exporting() or not (usual and x[0].is_cpu and any(map(len, box_lists))):
             return super().forward(x, box_lists)
         images, boxes = convert_boxes_to_pooler_format(box_lists).split([1, 4], 1)
         rule = self.min_level, self.max_level, self.canonical_box_size, self.canonical_level

@@ -24,8 +24,8 @@ class Batch(NamedTuple):
     gt: GroundTruth | None = None
 
 
-def canvas_size(height: int, width: int, multiple: int = CANVAS_MULTIPLE) -> tuple[int, int]:
-    return height + -height % multiple, width + -width % multiple
+def canvas_size(height: int, width: int) -> tuple[int, int]:
+    return height + -height % CANVAS_MULTIPLE, width + -width % CANVAS_MULTIPLE
 
 
 class Shell(nn.Module):
@@ -50,7 +50,6 @@ class Shell(nn.Module):
         self.register_buffer("pixel_mean", torch.tensor(list(pixel_mean)).view(3, 1, 1), persistent=False)
         self.register_buffer("pixel_std", torch.tensor(list(pixel_std)).view(3, 1, 1), persistent=False)
         self.statistics: dict[str, Tensor] = {}  # of the last training step, left on the device
-        self.training_canvas_multiple = CANVAS_MULTIPLE
         self.runner: Callable[[Batch], DenseOutput] | None = None  # a faster way to run ``dense``, set by the engine
 
     @property
@@ -82,8 +81,7 @@ class Shell(nn.Module):
 
     def collate(self, inputs: Inputs) -> Batch:
         sizes = image_sizes(inputs)
-        multiple = self.training_canvas_multiple if self.training else CANVAS_MULTIPLE
-        canvas = canvas_size(max(size[0] for size in sizes), max(size[1] for size in sizes), multiple)
+        canvas = canvas_size(max(size[0] for size in sizes), max(size[1] for size in sizes))
         dtype = torch.uint8 if all(item["image"].dtype == torch.uint8 for item in inputs) else self.pixel_mean.dtype
         images = torch.zeros(len(inputs), 3, *canvas, dtype=dtype, device=self.device)
         for image, item, (height, width) in zip(images, inputs, sizes, strict=True):

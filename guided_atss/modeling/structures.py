@@ -66,8 +66,8 @@ class Detections(NamedTuple):
 
 
 class Term(NamedTuple):
-    """A loss or a statistic as ``total / max(count, 1)``, kept apart so that no collective runs inside a step."""
+    """A loss or a statistic as ``total / max(divisor, 1)``, kept apart so that no collective runs inside a step."""
 
     total: Tensor
-    count: Tensor
+    divisor: Tensor
     across_ranks: bool = False  # divide by the count of the whole batch, not of this process's share

@@ -99,5 +99,6 @@ def _neighbours(position: Tensor, offset: Tensor, size: Tensor) -> list[tuple[Te
 def _blend_rows(rows: Tensor, corners: Tensor, blend: Tensor) -> Tensor:
     """Weighted sums of four rows each."""
     if rows.is_cpu and not torch.compiler.is_compiling():  # fused on a CPU, but poorly supported elsewhere
-        return F.embedding_bag(corners, rows, per_sample_weights=blend.to(rows.dtype), mode="sum")
+        source = rows.float() if torch.is_grad_enabled() and rows.requires_grad else rows  # its gradient is a long sum
+        return F.embedding_bag(corners, source, per_sample_weights=blend.to(source.dtype), mode="sum").to(rows.dtype)
     return (rows[corners] * blend.to(rows.dtype)[..., None]).sum(1).to(rows.dtype)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .kernels import use_kernels
+from .kernels import exporting, use_kernels
 
 SMALL_MAP = 2048  # cells; below this PyTorch's channels-last CPU kernel is several times slower than its other one
 
@@ -14,9 +14,9 @@ def group_norm_relu(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: f
         from . import group_norm_triton
 
         return group_norm_triton.group_norm_relu(x, groups, weight, bias, eps)
-    if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+    if torch.compiler.is_compiling() and not exporting():
         return _as_sums(x, groups, weight, bias, eps)
-    if x.is_cpu and not torch.compiler.is_exporting() and x.shape[2] * x.shape[3] < SMALL_MAP:
+    if x.is_cpu and not exporting() and x.shape[2] * x.shape[3] < SMALL_MAP:
         normalized = torch.group_norm(x.contiguous(), groups, weight, bias, eps)
         return normalized.contiguous(memory_format=torch.channels_last).relu_()
     return torch.group_norm(x, groups, weight, bias, eps).relu_()
