@@ -1,0 +1,204 @@
+import json
+import math
+import os
+import signal
+
+import pytest
+import torch
+from detectron2.engine import DefaultTrainer
+from detectron2.engine.hooks import CallbackHook
+from tiny import ATSS, guided, random_input, tiny_config, tiny_description, tiny_model
+
+from guided_atss import Trainer, UserError
+from guided_atss.config.settings import TrainSettings
+from guided_atss.engine.checkpoint import Checkpoint
+from guided_atss.engine.pretrained import load_pretrained
+from guided_atss.engine.runtime import Runtime
+from guided_atss.engine.solver import Plan
+from guided_atss.engine.step import Step
+
+
+@pytest.fixture
+def trainer(scenes, tmp_path):
+    def make(*overrides, name=ATSS, folder="run", resume=False, overwrite=False, after_step=None):
+        own = [f"data.source={scenes}", f"train.output_dir={tmp_path / folder}", "train.max_iter=6"]
+        made = Trainer(tiny_config(name, *own, *overrides))
+        made.resume_or_load(resume, overwrite)
+        if after_step:
+            made.register_hooks([CallbackHook(after_step=after_step)])
+        return made
+
+    return make
+
+
+def at_step(number, action):
+    return lambda trainer: action(trainer) if trainer.iter + 1 == number else None
+
+
+@pytest.mark.parametrize(
+    ("name", "number", "extra"),
+    [
+        ("quick/atss_R_18", signal.SIGINT, "train.accumulate=2"),
+        (guided("ga_faster_rcnn"), signal.SIGTERM, "train.seed=3"),
+    ],
+)
+def test_an_interrupted_run_resumes_to_the_same_weights(trainer, name, number, extra):
+    whole = trainer(extra, name=name, folder="whole")
+    assert isinstance(whole, DefaultTrainer)
+    whole.train()
+    first = trainer(extra, name=name, after_step=at_step(2, lambda _: os.kill(os.getpid(), number)))
+    with pytest.raises(KeyboardInterrupt):
+        first.train()
+    second = trainer(extra, name=name, resume=True)
+    assert second.start_iter == 3
+    second.train()
+    assert not second.folder.last.exists()
+    torch.testing.assert_close(*(Checkpoint.load(run.folder.final).weights for run in (whole, second)), rtol=0, atol=0)
+
+
+def test_a_finished_run_goes_on_with_a_new_rate_and_length_and_keeps_its_best(trainer):
+    first = trainer("train.max_iter=4")
+    first.train()
+    best = Checkpoint.load(first.folder.best)
+    best.training["score"] = 99.0
+    best.save(first.folder.best)
+    with pytest.raises(UserError, match="finished after 4 steps"):
+        trainer("train.max_iter=4", resume=True).train()
+    second = trainer("train.max_iter=8", "optimizer.lr=0.08", "train.log_period=1", resume=True)
+    second.train()
+    lines = [json.loads(line) for line in second.folder.metrics.read_text().splitlines()]
+    assert [line["iteration"] for line in lines] == [3, 4, 5, 6, 7]
+    assert [line["lr"] for line in lines[1:]] == pytest.approx([0.01, 0.01, 0.001, 0.001])  # 0.08 for 16 images, at 2
+    assert Checkpoint.load(second.folder.best).training == {"iteration": 3, "score": 99.0}
+
+
+def test_a_non_finite_loss_stops_the_run_by_name_and_spares_the_last_checkpoint(trainer):
+    spoil = at_step(2, lambda trainer: trainer.model.head.centerness.bias.data.fill_(math.nan))
+    run = trainer("train.checkpoint_period=2", after_step=spoil)
+    with pytest.raises(UserError, match=r"loss_centerness was not finite at step 3, on \S+\.jpg"):
+        run.train()
+    saved = Checkpoint.load(run.folder.last)
+    assert saved.training["iteration"] == 1
+    assert all(tensor.isfinite().all() for tensor in saved.weights.values())
+    assert not run.folder.final.exists()
+
+
+def test_a_non_finite_gradient_is_never_saved(trainer):
+    run = trainer("train.checkpoint_period=1")
+    run.model.head.cls_score.bias.register_hook(lambda gradient: gradient * math.inf)
+    with pytest.raises(UserError, match="grad_norm was not finite at step 1"):
+        run.train()
+    assert not list(run.folder.path.glob("*.pth"))
+
+
+def test_training_stops_when_patience_runs_out(trainer):
+    run = trainer("optimizer.lr=0", "train.eval_period=1", "train.patience=2")
+    run.train()
+    assert Checkpoint.load(run.folder.final).training["iteration"] == 2
+    assert Checkpoint.load(run.folder.best).training["iteration"] == 0
+
+
+def test_a_run_is_never_replaced_unasked_or_by_one_that_cannot_start(trainer, scenes):
+    folder = trainer("train.max_iter=1").folder
+    (folder.path / "notes.txt").write_text("mine")
+    folder.final.write_text("old")
+    with pytest.raises(UserError, match="already holds a run"):
+        trainer()
+    with pytest.raises(UserError, match="no such checkpoint"):
+        trainer("train.init_checkpoint=absent.pth", overwrite=True)
+    assert folder.final.read_text() == "old"
+    trainer(overwrite=True)
+    assert {path.name for path in folder.path.iterdir()} == {"config.yaml", "notes.txt"}
+    with pytest.raises(UserError, match="no run to resume"):
+        trainer(folder="elsewhere", resume=True)
+    with pytest.raises(UserError, match="inside the data folder"):
+        trainer(folder=scenes / "run")
+
+
+def test_validation_changes_no_weight_statistic_or_random_state(trainer):
+    run = trainer("model.backbone.bottom_up.norm=BN", "train.average_decay=0.9", name=guided("ga_faster_rcnn"))
+    before, random_state = {key: t.clone() for key, t in run.model.state_dict().items()}, torch.get_rng_state()
+    loss, results = run.validate()
+    assert loss > 0 and results["guidance"]["anchors_per_image"] > 0
+    torch.testing.assert_close(run.model.state_dict(), before, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert all(module.training for module in run.model.modules())
+
+
+def test_running_out_of_memory_says_what_to_change(trainer):
+    run = trainer()
+    run.model.register_forward_hook(lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(UserError, match=r"Out of memory.*--batch"):
+        run.train()
+
+
+def test_rate_warmup_and_length_follow_the_batch():
+    sgd = torch.optim.SGD([torch.zeros(1)])
+    stock, small = (Plan.of(TrainSettings(), batch, 117_266, sgd) for batch in (16, 2))
+    assert (stock.max_iter, stock.warmup_iters, stock.lr_scale) == (87_950, 500, 1)
+    assert (small.max_iter, small.warmup_iters, small.lr_scale) == (703_596, 4000, 1 / 8)
+    assert Plan.of(TrainSettings(max_iter=300), 16, 117_266, sgd).warmup_iters == 150
+
+
+def test_the_detection_limit_follows_dense_data():
+    for name in ATSS, guided("ga_faster_rcnn"):
+        description = tiny_description(name)
+        description.make_room_for([{"annotations": [{}] * 93}])
+        assert description.max_detections == 100
+        description.make_room_for([{"annotations": [{}] * 500}])
+        assert description.max_detections == 1000
+    assert description.build().proposal_generator.selector.max_detections == 2000
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_accumulating_copies_of_a_batch_steps_as_the_batch_does(precision):
+    weights = []
+    for parts in 1, 3:
+        model = tiny_model()
+        step = Step(
+            model, torch.optim.SGD(model.parameters(), lr=0.1), Runtime.place(model, "cpu", precision), clip_norm=0.5
+        )
+        step.scaler = torch.amp.GradScaler("cpu", init_scale=48.0, enabled=precision == "float16")
+        step([[random_input()]] * parts)
+        weights.append(model.state_dict())
+    torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-4)
+    moved = torch.cat([(weights[0][key] - start).flatten() for key, start in tiny_model().state_dict().items()])
+    assert moved.norm() == pytest.approx(0.1 * 0.5, rel=1e-3)
+
+
+@pytest.mark.parametrize("classes", [[str(number) for number in range(80)], ["cat", "dog", "fox"]])
+def test_fine_tuning_to_other_classes_resets_only_the_class_layer(tmp_path, caplog, classes):
+    theirs = tiny_description()
+    theirs.classes, theirs.category_ids = classes, list(range(len(classes)))
+    theirs.model["head"]["num_classes"] = len(classes)
+    weights = {key: tensor + 1 for key, tensor in theirs.build().state_dict().items()}
+    Checkpoint(theirs, weights).save(tmp_path / "theirs.pth")
+    model = tiny_model()
+    with caplog.at_level("INFO", "detectron2"):
+        load_pretrained(model, tiny_description(), str(tmp_path / "theirs.pth"))
+    changed = [key for key, tensor in model.state_dict().items() if not torch.equal(tensor, weights[key])]
+    assert changed == ["head.cls_score.weight", "head.cls_score.bias"]
+    assert model.head.cls_score.bias.tolist() == pytest.approx([-math.log(99)] * 3)
+    assert "Starting afresh: head.cls_score." in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [("model.backbone.bottom_up.width=4", "same backbone"), ("model.input_format=BGR", "model.input_format=BGR")],
+)
+def test_weights_of_another_backbone_are_refused(tmp_path, override, message):
+    theirs = tiny_description(ATSS, override)
+    Checkpoint(theirs, theirs.build().state_dict()).save(tmp_path / "theirs.pth")
+    with pytest.raises(UserError, match=message):
+        load_pretrained(tiny_model(), tiny_description(), str(tmp_path / "theirs.pth"))
+
+
+def test_timm_names_fill_our_resnet_with_the_same_function():
+    import timm
+
+    theirs = timm.create_model("resnet18", zero_init_last=False).eval()
+    ours = tiny_model(ATSS, "model.backbone.bottom_up.width=64").backbone.bottom_up
+    result = ours.load_state_dict({ours.rename_from_timm(k): t for k, t in theirs.state_dict().items()}, strict=False)
+    assert not result.missing_keys
+    image = torch.randn(1, 3, 64, 64)
+    torch.testing.assert_close(ours(image)["res5"], theirs.forward_features(image), rtol=1e-4, atol=1e-4)

@@ -1,0 +1,92 @@
+"""Sparse equals dense, and the guided parts learn what they should."""
+
+import pytest
+import torch
+from detectron2.utils.events import EventStorage
+from tiny import guided, random_input, tiny_model
+
+from guided_atss.modeling import DenseHead
+from guided_atss.modeling.structures import Predictions
+from guided_atss.ops.boxes import centers, iou
+from guided_atss.ops.pyramid import take
+
+
+class DenseOnlyHead(DenseHead):
+    """Adapts every cell, whatever is needed."""
+
+    def forward(self, towers, shapes=None, needed=None):
+        return super().forward(towers, shapes)
+
+    def at(self, towers, shapes, index):
+        logits, deltas, _ = self(towers, shapes)
+        return Predictions(take(logits, index), take(deltas, index), None)
+
+
+def stage_of(model):
+    return getattr(model, "proposal_generator", model)
+
+
+def sparse_and_dense(name):
+    sparse, dense = tiny_model(name, lively=True), tiny_model(name, lively=True)
+    stage_of(dense).head.__class__ = DenseOnlyHead
+    return sparse, dense
+
+
+@pytest.mark.parametrize("name", [guided("ga_rpn"), guided("ga_faster_rcnn")])
+def test_sparse_training_gives_the_dense_losses_and_gradients(name):
+    results = []
+    for model in sparse_and_dense(name):
+        torch.manual_seed(1)
+        with EventStorage():
+            losses = model([random_input(96, 128, 6), random_input(70, 60, 2, seed=1)])
+        sum(losses.values()).backward()
+        results.append(losses | {key: p.grad for key, p in model.named_parameters() if p.requires_grad})
+    assert results[0]["proposal_generator.head.cls_adaption.offset_weight"].abs().max() > 0
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", [guided("ga_rpn"), guided("ga_retinanet")])
+def test_sparse_inference_gives_the_dense_detections(name):
+    results, inputs = [], [random_input(96, 128, seed=seed) for seed in range(2)]
+    for model in sparse_and_dense(name):
+        with torch.no_grad():
+            probabilities = torch.cat([level.location.flatten() for level in model.eval()(inputs, True)[0]["guidance"]])
+            stage_of(model).guide.location.threshold = probabilities.quantile(0.8).item()
+            outputs = model(inputs, guidance=True)
+        assert not torch.equal(outputs[0]["guidance"][0].kept, outputs[1]["guidance"][0].kept)
+        found = [output.get("instances") or output["proposals"] for output in outputs]
+        results.append([getattr(value, "tensor", value) for own in found for value in own.get_fields().values()])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", [guided("ga_rpn"), guided("ga_retinanet"), guided("ga_faster_rcnn")])
+def test_a_filter_that_keeps_no_cell_finds_nothing(name):
+    model = tiny_model(name).eval()
+    with torch.no_grad():
+        stage_of(model).guide.location.conv.bias.fill_(-20)
+        [found] = model([random_input()])[0].values()
+    boxes = (found.pred_boxes if found.has("pred_boxes") else found.proposal_boxes).tensor
+    assert (boxes.shape, boxes.dtype) == ((0, 4), torch.float32)
+
+
+@pytest.mark.parametrize("box_loss", ["smooth_l1", "giou"])
+def test_one_image_is_learned_with_each_box_loss(box_loss):
+    """Also: the location map is high at the object's centre and low elsewhere, and anchors take the object's shape."""
+    model = tiny_model(guided("ga_retinanet"), f"model.criterion.box_loss={box_loss}", "model.head.depth=1")
+    item, box = random_input(64, 96, 1), torch.tensor([18.0, 21, 62, 43])
+    item["instances"].gt_boxes.tensor[0] = box
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=2e-3)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 120)
+    for _ in range(120):
+        optimizer.zero_grad()
+        sum(model([item]).values()).backward()
+        optimizer.step()
+        schedule.step()
+    with torch.no_grad():
+        output = model.eval()([item], guidance=True)[0]
+    assert iou(output["instances"].pred_boxes.tensor[0], box) > 0.85
+    assert output["instances"].pred_classes[0] == item["instances"].gt_classes[0]
+    finest = output["guidance"][0]
+    far = (centers(finest.anchors) - centers(box)).abs().amax(-1) > 24
+    assert finest.location[4, 5] > 0.5 > 0.2 > finest.location[far].max()
+    assert iou(finest.anchors[4, 5], box) > 0.8  # the 32-pixel square has 0.55

@@ -1,0 +1,120 @@
+"""Each family from the command line: train, resume, score and predict."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from tiny import ATSS, CLASSES, guided, shrinking
+
+import train_net
+from guided_atss import UserError
+from guided_atss.cli import main
+from guided_atss.engine.checkpoint import Checkpoint
+
+
+@pytest.fixture
+def run_train_net(monkeypatch, scenes):
+    def run(name, folder, *arguments):
+        own = [f"train.output_dir={folder}", "--data", scenes, *arguments]
+        monkeypatch.setattr(sys, "argv", ["train_net.py", "--config-file", name, *shrinking(name), *map(str, own)])
+        train_net.main()
+
+    return run
+
+
+def command(*arguments):
+    main([*map(str, arguments)])
+
+
+def whole_route(run_train_net, name, folder, scenes, *overrides, predict=()):
+    run_train_net(name, folder, *overrides, "train.max_iter=1")
+    run_train_net(name, folder, *overrides, "--resume")
+    assert torch.load(folder / "model_final.pth", weights_only=True)["training"]["iteration"] == 1
+    run_train_net(name, folder, "--eval-only", *overrides, f"train.init_checkpoint={folder / 'model_final.pth'}")
+    photo = scenes / "val" / "0001.jpg"
+    command("predict", folder / "model_best.pth", photo, "--output", folder / "seen", "--threshold", 0, *predict)
+    return json.loads((folder / "scores.json").read_text()), json.loads((folder / "seen/predictions.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("name", "task"),
+    [(guided("ga_retinanet"), "bbox"), (guided("ga_mask_rcnn"), "segm"), (guided("ga_cascade_rcnn"), "bbox")],
+)
+def test_a_detector(run_train_net, scenes, tmp_path, name, task):
+    overrides = ["model.selector.score_threshold=0.0"] * ("retinanet" in name)
+    scores, rows = whole_route(run_train_net, name, tmp_path, scenes, *overrides, predict=["--show-anchors"])
+    assert {"AP", "AP-ellipse"} < scores[task].keys() and scores["guidance"]["anchors_per_image"] > 0
+    assert rows and {row["category_name"] for row in rows} <= set(CLASSES)
+    assert {"config.yaml", "metrics.json", "log.txt", "training.png"} < {path.name for path in tmp_path.iterdir()}
+    assert list(tmp_path.glob("events.out.tfevents.*")) and list(tmp_path.glob("report/detections_*.jpg"))
+
+
+def test_proposals_then_fast_rcnn_then_fine_tuning(run_train_net, scenes, tmp_path):
+    scores, rows = whole_route(run_train_net, guided("ga_rpn"), tmp_path / "rpn", scenes)
+    assert rows and 0 < scores["box_proposals"]["AR@100"] <= scores["box_proposals"]["AR@1000"]
+    rpn, stored = tmp_path / "rpn/model_final.pth", f"data.proposals={tmp_path / 'proposals'}"
+    command("proposals", rpn, "--data", scenes, "--output", tmp_path / "proposals")
+    with pytest.raises(UserError, match="needs stored proposals"):
+        run_train_net(guided("ga_fast_rcnn"), tmp_path / "fast")
+    joined = ["--proposals-from", rpn]
+    assert whole_route(run_train_net, guided("ga_fast_rcnn"), tmp_path / "fast", scenes, stored, predict=joined)[1]
+
+    assert whole_route(run_train_net, guided("ga_faster_rcnn"), tmp_path / "faster", scenes)[1]
+    run_train_net(guided("faster_rcnn"), tmp_path / "plain")
+    trained = tmp_path / "plain/model_final.pth"
+    start = [stored, f"train.init_checkpoint={trained}", "optimizer.lr=0"]
+    assert whole_route(
+        run_train_net, "guided_anchoring/ga_finetune_R_50_FPN", tmp_path / "tuned", scenes, *start, predict=joined
+    )[1]
+    tuned, before = Checkpoint.load(tmp_path / "tuned/model_final.pth").weights, Checkpoint.load(trained).weights
+    torch.testing.assert_close(tuned, {key: t for key, t in before.items() if not key.startswith("proposal_generator")})
+
+
+def test_the_saved_config_trains_the_same_model_again(scenes, tmp_path):
+    command("train", ATSS, "--data", scenes, "--output", tmp_path / "a", *shrinking(ATSS))
+    command("train", tmp_path / "a/config.yaml", "--output", tmp_path / "b")
+    first, second = (Checkpoint.load(tmp_path / run / "model_final.pth") for run in "ab")
+    assert first.description == second.description
+    torch.testing.assert_close(first.weights, second.weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["model.head.num_classes=80"], "the data has 3 classes"),
+        (["model.criterion.box_loss=l2"], "model.criterion cannot be built: box_loss must be"),
+        (["model.head.kernel_size=2"], "model.head cannot be built"),
+        (["--val-split", "tset"], "No split 'tset'"),
+        (["train.accumulate=3"], "must divide"),
+        (["train.device=gpu"], "The device 'gpu' is unknown"),
+        (["--resume", "--overwrite"], "not both"),
+    ],
+)
+def test_a_mistake_is_one_message_and_leaves_nothing(scenes, tmp_path, arguments, message):
+    with pytest.raises(SystemExit, match=f"error: .*{message}"):
+        command("train", ATSS, "--data", scenes, "--output", tmp_path / "run", *shrinking(ATSS), *arguments)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("export", ["roboflow_coco", "roboflow_yolo", "labelimg_voc"])
+def test_a_labelling_tools_export_trains_and_predicts_as_it_stands(tmp_path, export):
+    data = Path(os.environ.get("DETECTRON2_DATASETS", "datasets"), "exports", export)
+    if not data.is_dir():
+        pytest.skip("needs the exports under DETECTRON2_DATASETS")
+    name = "quick/atss_R_18"
+    command("train", name, "--data", data, "--output", tmp_path, *shrinking(name), "model.selector.score_threshold=0.0")
+    command(
+        "predict",
+        tmp_path / "model_best.pth",
+        data / "test",
+        "--output",
+        tmp_path / "seen",
+        "--threshold",
+        0,
+        "--no-pictures",
+    )
+    seen = {Path(row["file_name"]).name for row in json.loads((tmp_path / "seen/predictions.json").read_text())}
+    assert seen == {path.name for path in (data / "test").rglob("*.jpg")}
