@@ -141,6 +141,6 @@ def test_fcos_learns_nothing_from_padding():
 def test_fcos_has_the_normalisers_and_towers_of_atss():
     model = tiny_model(PAIRS["fcos"].ours).train()
     terms = model.dense(model.collate([random_input(objects=0)] * 2)).terms
-    assert terms["loss_cls"].count == 2  # MMDetection: 1
+    assert terms["loss_cls"].divisor == 2  # MMDetection: 1
     assert divide_terms({"loss": terms["loss_box_reg"]._replace(total=torch.tensor(3.0))})["loss"] == 3
     assert all(conv.bias is None for conv in [*model.head.cls_tower, *model.head.box_tower])
