@@ -174,7 +174,8 @@ class _Run:
 
     def _film(self, stream: Iterable[tuple[Frame, list[np.ndarray]]]) -> None:
         """Draw the stream to its end, and write the frames of its videos."""
-        video, writers = None, []
+        video = None
+        writers: list[VideoWriter] = []
         with ExitStack() as opened:
             for frame, drawn in stream:
                 if drawn and frame.video and frame.video is not video:

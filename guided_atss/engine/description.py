@@ -63,9 +63,10 @@ _LIMIT_KEYS = ("max_detections", "test_topk_per_image")  # our selector's, and D
 
 
 def name_of(target: Any) -> str:
-    if getattr(modeling, target.__qualname__, None) is target:
-        return f"{modeling.__name__}.{target.__qualname__}"  # stays true when files move
-    return f"{target.__module__}.{target.__qualname__}"
+    module, name = target.__module__, target.__qualname__
+    if getattr(modeling, name, None) is target:
+        module = modeling.__name__  # stays true when files move
+    return f"{module}.{name}"
 
 
 _OUR_PARTS = [part for name in modeling.__all__ if isinstance(part := getattr(modeling, name), type)]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -11,12 +11,14 @@ from PIL import Image
 
 from ..data.images import read_image
 from ..data.inputs import Input, to_device
-from ..data.loader import Item, Result, prefetch
+from ..data.loader import prefetch
 from ..errors import UserError
 from .checkpoint import Checkpoint
 from .runtime import Runtime
 from .scoring import MAX_BATCH, Detector
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 Picture = str | Path | Image.Image | np.ndarray
 WINDOW = 2 * MAX_BATCH  # pictures that are sorted into batches together
 

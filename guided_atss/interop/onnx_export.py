@@ -1,15 +1,15 @@
 """From a detector to an ONNX model of standard operators. See docs/deployment.md."""
 
-import io
 import json
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 
 import numpy as np
 import onnx
 import torch
+from onnxscript import optimizer
 
 from ..engine.description import Description
 from ..errors import UserError
@@ -38,12 +38,16 @@ def to_onnx(detector: TensorDetector, description: Description) -> onnx.ModelPro
                 opset_version=OPSET,
                 custom_translation_table=TRANSLATIONS,
                 dynamo=True,
+                optimize=False,
                 verbose=False,
             )
+            assert program is not None
+            # Not the whole optimizer: onnxscript 0.5's mixes up the batch norms of convolutions that share an input.
+            optimizer.fold_constants(program.model)
+            optimizer.remove_unused_nodes(program.model)
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0][:300]
         raise UserError(f"A part of this model has no form in ONNX: {reason}") from error
-    assert program is not None
     model = program.model_proto
     for entry in (*model.graph.node, *model.graph.input, *model.graph.output, model.graph):
         del entry.metadata_props[:]  # stack traces, with the paths of this computer
@@ -76,7 +80,7 @@ def _quiet() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:

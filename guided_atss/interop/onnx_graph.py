@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from detectron2.modeling.poolers import ROIPooler, assign_boxes_to_levels
-from detectron2.modeling.roi_heads import CascadeROIHeads, StandardROIHeads
+from detectron2.modeling.roi_heads import CascadeROIHeads, FastRCNNOutputLayers, StandardROIHeads
 from detectron2.structures import Boxes
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -32,11 +33,12 @@ class TensorDetector(nn.Module):
                 f"A {type(model).__name__} cannot be exported. Train a OneStageDetector or TwoStageDetector."
             )
         self.model, self.heads = model, getattr(model, "roi_heads", None)
-        self.first_stage = getattr(model, "proposal_generator", model)
-        if self.first_stage is None:
+        first_stage: Any = getattr(model, "proposal_generator", model)
+        if first_stage is None:
             raise UserError("Fast R-CNN cannot be exported, since it needs proposals. Export a Faster R-CNN.")
         if self.heads is not None and type(self.heads) not in (StandardROIHeads, CascadeROIHeads):
             raise UserError(f"{type(self.heads).__name__} cannot be exported. Use StandardROIHeads or CascadeROIHeads.")
+        self.first_stage = first_stage
         self.eval()
 
     @property
@@ -77,7 +79,7 @@ class TensorDetector(nn.Module):
         return boxes, scores, classes * valid, valid.sum(1)
 
 
-def _stages(heads: StandardROIHeads) -> list[tuple[nn.Module, nn.Module]]:
+def _stages(heads: StandardROIHeads) -> list[tuple[nn.Module, FastRCNNOutputLayers]]:
     if isinstance(heads, CascadeROIHeads):
         return list(zip(heads.box_head, heads.box_predictor, strict=True))
     return [(heads.box_head, heads.box_predictor)]

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from onnxscript import INT64
-from onnxscript import opset18 as op
+from onnxscript import INT64, opset18
 
 from ..ops.nms import DROPPED
 
 OPSET = 18
+op: Any = opset18  # its annotations do not follow types through a graph
 Value = Any  # a tensor of the graph being built
 
 

@@ -77,7 +77,8 @@ def test_a_moved_run_without_its_data_predicts_and_exports_and_the_docs_example_
 ):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(scenes, "data")
-    main(["train", ATSS, "--data=data", "--output=run", *shrinking(ATSS), SHALLOW, "model.head.prior=0.1"])
+    overrides = [*shrinking(ATSS), SHALLOW, "model.head.prior=0.1", "model.backbone.bottom_up.norm=BN"]
+    main(["train", ATSS, "--data=data", "--output=run", *overrides])
     Image.open("data/val/0001.jpg").resize((150, 90)).save("photo.jpg")
     shutil.rmtree("data")
     checkpoint = Path("run").rename("moved") / "model_best.pth"
