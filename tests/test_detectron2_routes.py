@@ -208,11 +208,7 @@ def stock_rcnn_with_guided_rpn(name, shape):
     [
         ("mask_rcnn_fpn", L(ShapeSpec)),
         ("cascade_rcnn", L(ShapeSpec)),
-        pytest.param(  # as the zoo writes its shapes
-            "mask_rcnn_fpn",
-            ShapeSpec,
-            marks=pytest.mark.xfail(reason="a description drops the type of a literal ShapeSpec", raises=UserError),
-        ),
+        ("mask_rcnn_fpn", ShapeSpec),  # as the zoo writes its shapes
     ],
 )
 def test_the_guided_rpn_in_a_stock_rcnn(name, shape, registered, tmp_path):

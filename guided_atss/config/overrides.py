@@ -66,7 +66,9 @@ def _keys(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
                     yield prefix + parameter.name, None if parameter.default is parameter.empty else parameter.default
             if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
                 break
-    for name in node if isinstance(node, DictConfig) else range(len(node)):
-        yield f"{prefix}{name!s}", node[name]
-        if OmegaConf.is_config(node[name]) and not OmegaConf.is_interpolation(node, name):
+    names: Iterable[Any] = node if isinstance(node, DictConfig) else range(len(node))
+    for name in names:
+        refers = OmegaConf.is_interpolation(node, name)  # in an imported part, perhaps to nothing
+        yield f"{prefix}{name!s}", None if refers else node[name]
+        if not refers and OmegaConf.is_config(node[name]):
             yield from _keys(node[name], f"{prefix}{name!s}.")

@@ -57,6 +57,7 @@ class TrainSettings:
     clip_norm: float | None = _within(None, 1e-9)  # of all gradients together
     accumulate: int = _within(1, 1)  # pass the batch through in this many parts, to save memory
     average_decay: float | None = _within(None, 0, 1)  # score and save a moving average of the weights
+    compile: bool | None = None  # None compiles a run that is long enough to gain from it
     log_period: int = _within(20, 1)
     eval_period: int | None = _within(None, 0)  # steps; None is a twelfth of the run, 0 only at its end
     checkpoint_period: int | None = _within(None, 1)  # steps; None is a twelfth of the run

@@ -17,7 +17,8 @@ from torch.utils.data import DataLoader, Dataset
 from .inputs import Input, to_device
 from .mapper import Mapper
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class TrainLoader:

@@ -1,7 +1,14 @@
 """Chooses the fast paths that a model gets."""
 
+import ctypes
+import platform
+
+import torch
+from torch import nn
+
 from ..console import logger
 from ..errors import UserError
+from ..modeling.backbone import FoldedConv2d
 from ..modeling.shell import Shell
 from . import graphs
 from .compiling import can_compile, compile_model
@@ -14,6 +21,8 @@ LONG_RUN = {"cpu": 10e9}
 def accelerate(detector: Detector, compiled: bool | None = False, pixels: float = 0) -> None:
     """With ``compiled`` None, a run of so many ``pixels`` is compiled if it is long and a compiler is at hand."""
     model, runtime, description = detector.model, detector.runtime, detector.description
+    if runtime.device.type == "cpu":
+        keep_freed_memory()
     if not isinstance(model, Shell):
         return
     if compiled is None:
@@ -26,3 +35,22 @@ def accelerate(detector: Detector, compiled: bool | None = False, pixels: float 
     if graphs.REQUESTED and runtime.device.type == "cuda":
         sides = description.size, description.max_size
         model.runner = graphs.GraphRunner(model, runtime, sides, graphs.CudaRecorder(runtime.device))
+
+
+def bake(model: nn.Module, dtype: torch.dtype) -> None:
+    """For inference only: fold and round the convolutions' weights once, rather than at every call."""
+    for name, module in list(model.named_modules()):
+        if isinstance(module, FoldedConv2d):
+            module = module.baked()
+            model.set_submodule(name, module)
+        if isinstance(module, nn.Conv2d):
+            for parameter in module.parameters(recurse=False):
+                parameter.data = parameter.data.to(dtype)
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands each large map back to the system, and faulting it in again takes a sixth of a step."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, 2**31 - 1)

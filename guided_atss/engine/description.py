@@ -24,12 +24,13 @@ from detectron2.modeling import (
     roi_heads,
 )
 from detectron2.utils.registry import locate
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, SCMode
 from torch import nn
 
 from .. import modeling
 from ..config.overrides import apply_overrides
 from ..config.settings import MAX_SIZE, DataSettings, read_settings
+from ..console import logger
 from ..data.inputs import Preprocessor
 from ..data.problems import printable
 from ..errors import UserError
@@ -107,7 +108,8 @@ class Description:
     @classmethod
     def of(cls, model: DictConfig, data: DataSettings, classes: list[str], category_ids: list) -> "Description":
         """Describe a config's model, with as many outputs as there are classes. Its config vouches for its parts."""
-        plain = _plain(OmegaConf.to_container(model, resolve=True), vouch=True)
+        values = OmegaConf.to_container(model, resolve=True, structured_config_mode=SCMode.INSTANTIATE)
+        plain = _plain(values, vouch=True)
         for node in _detection_nodes(plain):
             if "num_classes" in node:
                 node["num_classes"] = len(classes)
@@ -131,6 +133,7 @@ class Description:
         for node, key in self._limits():
             if most > node[key]:
                 node[key] = 100 * math.ceil(2 * most / 100)
+                logger.info(f"An image has {most} objects, so the model reports up to {node[key]}.")
                 for stage in filter(None, [self.model, self.model.get("proposal_generator")]):
                     _widen_selector(stage.get("selector"), node[key], proposals=stage is not self.model)
 
@@ -179,8 +182,11 @@ def _list_of(values: Any, *kinds: type) -> bool:
 
 def _plain(value: Any, vouch: bool) -> Any:
     """A config's values with names for classes. Only a config that vouches may import one, or add to what is built."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {"_target_": type(value), **dataclasses.asdict(value)}
+    if isinstance(value, ShapeSpec):  # Detectron2's own configs hold these as objects
+        value = {
+            "_target_": ShapeSpec,
+            **{key: getattr(value, key) for key in ("channels", "height", "width", "stride")},
+        }
     if isinstance(value, list | tuple):
         return [_plain(child, vouch) for child in value]
     if not isinstance(value, Mapping):

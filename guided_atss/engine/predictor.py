@@ -13,6 +13,7 @@ from ..data.images import read_image
 from ..data.inputs import Input, to_device
 from ..data.loader import prefetch
 from ..errors import UserError
+from .acceleration import accelerate, bake
 from .checkpoint import Checkpoint
 from .runtime import Runtime
 from .scoring import MAX_BATCH, Detector
@@ -23,9 +24,15 @@ Picture = str | Path | Image.Image | np.ndarray
 WINDOW = 2 * MAX_BATCH  # pictures that are sorted into batches together
 
 
-def load_detector(checkpoint: Checkpoint, device: str | torch.device = "auto", precision: str = "auto") -> Detector:
+def load_detector(
+    checkpoint: Checkpoint, device: str | torch.device = "auto", precision: str = "auto", compiled: bool = False
+) -> Detector:
+    """For inference only; ``Checkpoint.build`` gives a model that can still train."""
     model = checkpoint.build()
-    return Detector(model, checkpoint.description, Runtime.place(model, device, precision))
+    detector = Detector(model, checkpoint.description, Runtime.place(model, device, precision))
+    bake(model, detector.runtime.dtype)
+    accelerate(detector, compiled)
+    return detector
 
 
 def windows(prepare: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[list[Result]]:
@@ -42,6 +49,7 @@ class Predictor:
         threshold: drop detections or proposals that score less. By default all stay, as in scoring.
         precision: "auto", "bfloat16", "float16" or "float32".
         proposals_from: for Fast R-CNN, the checkpoint of the network that proposes its boxes.
+        compile: spend minutes on the first pictures, to be faster on the rest.
 
     Attributes:
         classes: the name of each value of ``pred_classes``.
@@ -55,10 +63,11 @@ class Predictor:
         threshold: float = 0.0,
         precision: str = "auto",
         proposals_from: str | Path | None = None,
+        compile: bool = False,
     ) -> None:
         if not 0 <= threshold <= 1:
             raise UserError(f"The threshold is {threshold}. Give a score from 0 to 1.")
-        self.detector = load_detector(Checkpoint.load(checkpoint), device, precision)
+        self.detector = load_detector(Checkpoint.load(checkpoint), device, precision, compile)
         self.classes, self.threshold = self.detector.description.classes, threshold
         if self.detector.description.needs_proposals != (proposals_from is not None):
             raise UserError(f"{checkpoint}: give --proposals-from CHECKPOINT for Fast R-CNN, and for no other model.")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from detectron2.checkpoint.c2_model_loading import align_and_update_state_dicts
@@ -82,7 +83,9 @@ def _require_same_input(theirs: Description, ours: Description, source: str) -> 
     """Such weights would load without complaint and then work badly."""
 
     def conventions(description: Description) -> dict[str, object]:
-        network = description.model["backbone"].get("bottom_up", {})
+        network: Any = description.model
+        for key in "backbone", "bottom_up":
+            network = network[key] if isinstance(network.get(key), dict) else {}
         style = {"backbone.bottom_up.stride_in_1x1": network.get("stride_in_1x1", False)}
         return style | {key: description.model.get(key) for key in ("input_format", "pixel_std")}
 

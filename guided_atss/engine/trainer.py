@@ -20,6 +20,7 @@ from ..data.loader import TrainLoader, default_workers
 from ..data.mapper import Mapper
 from ..errors import UserError
 from ..evaluation.coco import Evaluator
+from .acceleration import accelerate
 from .checkpoint import Checkpoint, load_exactly
 from .description import Description
 from .hooks import SaveProgress, ShowProgress, StopTraining, Validate, WriteMetrics
@@ -85,7 +86,10 @@ class Trainer(DefaultTrainer):
         """Go on with the run in ``train.output_dir``, or start one from ``train.init_checkpoint``."""
         self.folder.claim(resume, overwrite, self.data_settings.source)
         if resume and self.folder.resume_point is not None:
-            self._resume(self.folder.resume_point)
+            try:
+                self._resume(self.folder.resume_point)
+            except (KeyError, TypeError, ValueError) as error:
+                raise UserError(f"{self.folder.resume_point}: has no usable state to resume ({error!r}).") from error
         elif self.settings.init_checkpoint:
             load_pretrained(self.model, self.detector.description, self.settings.init_checkpoint)
             if self._trainer.average is not None:
@@ -105,9 +109,11 @@ class Trainer(DefaultTrainer):
         if self.start_iter >= self.max_iter:
             raise UserError(f"{self.folder.path} is finished after {self.start_iter} steps. Raise --epochs to go on.")
         logger.info(self._summary())
+        data, steps = self.data_settings, self.max_iter - self.start_iter
+        accelerate(self.detector, self.settings.compile, pixels=steps * data.batch_size * data.size * data.max_size)
         if comm.is_main_process():
             self.register_hooks([WriteMetrics(self.build_writers())])
-        torch.backends.cudnn.benchmark = self.max_iter - self.start_iter >= 10_000  # tuning takes seconds per canvas
+        torch.backends.cudnn.benchmark = steps >= 10_000  # tuning takes seconds per canvas
         self.data_loader.start = self.start_iter * self.settings.accumulate
         self._batches = iter(self.data_loader)
         try:
@@ -212,5 +218,5 @@ class Trainer(DefaultTrainer):
         return (
             f"Training on {self.detector.runtime}: {self.max_iter} steps of {batch} images "
             f"({self.max_iter * batch / images:.3g} epochs of {images}), peak rate {max(self.scheduler.peaks):.3g} "
-            f"after {self.plan.warmup_iters} warm-up steps, up to {self.detector.description.max_detections} detections."
+            f"after {self.plan.warmup_iters} warm-up steps."
         )

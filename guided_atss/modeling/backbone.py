@@ -43,9 +43,18 @@ class FoldedConv2d(nn.Module):
         self.geometry = conv.stride, conv.padding, conv.dilation, conv.groups
 
     def forward(self, x: Tensor) -> Tensor:
+        return F.conv2d(x, *self.folded(), *self.geometry)
+
+    def folded(self) -> tuple[Tensor, Tensor]:
         scale = self.norm.weight * (self.norm.running_var + self.norm.eps).rsqrt()
-        shift = self.norm.bias - self.norm.running_mean * scale
-        return F.conv2d(x, self.weight * scale[:, None, None, None], shift, *self.geometry)
+        return self.weight * scale[:, None, None, None], self.norm.bias - self.norm.running_mean * scale
+
+    def baked(self) -> nn.Conv2d:
+        """A plain convolution with the present weights folded in for good."""
+        out_channels, in_channels, *kernel = self.weight.shape
+        conv = nn.Conv2d(in_channels * self.geometry[3], out_channels, kernel, *self.geometry, device="meta")  # type: ignore
+        conv.weight, conv.bias = map(nn.Parameter, self.folded())
+        return conv
 
 
 class ResNet(resnet.ResNet):

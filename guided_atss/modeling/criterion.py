@@ -5,7 +5,7 @@ from detectron2.utils import comm
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..ops.boxes import centers, distances, giou
+from ..ops.boxes import centers, distances, giou, iou
 from ..ops.focal_loss import focal_loss
 from ..ops.pyramid import take
 from .anchors import Anchors
@@ -18,8 +18,9 @@ class Criterion:
     """Turns predictions and matches into sums and counts.
 
     Args:
-        class_loss: "focal", divided by the number of positives; or "bce", divided by the size of the sample.
-            The box loss is divided alike, unless the head predicts centerness: then that weights and divides it.
+        class_loss: "focal", divided by the number of positives; "bce", divided by the size of the sample; or
+            "quality", a focal loss whose target is the IoU of the predicted box (Li et al., NeurIPS 2020).
+            The box loss is divided alike, unless there is centerness or that IoU to weight and divide it.
         box_loss: "giou" on decoded boxes, or "smooth_l1" on deltas.
         beta: where smooth L1 turns linear; 0 gives plain L1.
         across_ranks: count positives over the whole batch (ATSS, FCOS) rather than per process.
@@ -38,8 +39,8 @@ class Criterion:
         centerness_weight: float = 1.0,
         across_ranks: bool = False,
     ) -> None:
-        if class_loss not in ("focal", "bce"):
-            raise ValueError(f"class_loss must be 'focal' or 'bce', not {class_loss!r}")
+        if class_loss not in ("focal", "bce", "quality"):
+            raise ValueError(f"class_loss must be 'focal', 'bce' or 'quality', not {class_loss!r}")
         if box_loss not in ("giou", "smooth_l1"):
             raise ValueError(f"box_loss must be 'giou' or 'smooth_l1', not {box_loss!r}")
         self.class_loss, self.box_loss = class_loss, box_loss
@@ -55,11 +56,14 @@ class Criterion:
         # Every other anchor gets itself as its box: harmless under a log, where masking afterwards would leave NaN.
         boxes = torch.where(positive[..., None], take(gt.boxes, objects), anchors.boxes)
 
-        count = count_per_image(positive) if self.class_loss == "focal" else sample_size(matches)
-        class_losses = self._class_losses(predictions.logits, classes) * (matches != IGNORED)
+        count = sample_size(matches) if self.class_loss == "bce" else count_per_image(positive)
+        box_weights, box_count = positive, count
+        if self.class_loss == "quality":
+            box_weights = iou(coder.decode(predictions.deltas.detach(), anchors), boxes) * positive
+            box_count = box_weights.sum()
+        class_losses = self._class_losses(predictions.logits, classes, box_weights) * (matches != IGNORED)
         terms = {"loss_cls": Term(self.class_weight * class_losses.sum(), count, self.across_ranks)}
 
-        box_weights, box_count = positive, count
         if predictions.centerness is not None:
             box_weights = centerness(anchors.boxes, boxes) * positive
             box_count = box_weights.sum()
@@ -72,11 +76,15 @@ class Criterion:
         terms["loss_box_reg"] = Term(self.box_weight * box_losses.sum(), box_count, self.across_ranks)
         return terms
 
-    def _class_losses(self, logits: Tensor, classes: Tensor) -> Tensor:
+    def _class_losses(self, logits: Tensor, classes: Tensor, quality: Tensor) -> Tensor:
         targets = classes[..., None] == torch.arange(logits.shape[-1], device=logits.device)  # (N, R, K)
         if self.class_loss == "focal":
             return focal_loss(logits, targets, self.alpha, self.gamma).sum(-1)
-        return F.binary_cross_entropy_with_logits(logits, targets.to(logits.dtype), reduction="none").sum(-1)
+        scores = targets * quality[..., None].to(logits.dtype)
+        losses = F.binary_cross_entropy_with_logits(logits, scores, reduction="none")
+        if self.class_loss == "quality":
+            losses = losses * (logits.sigmoid() - scores).abs().pow(self.gamma)
+        return losses.sum(-1)
 
     def _box_losses(self, deltas: Tensor, boxes: Tensor, anchors: Anchors, coder: Coder) -> Tensor:
         if self.box_loss == "giou":

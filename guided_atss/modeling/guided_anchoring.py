@@ -46,6 +46,8 @@ class LocationBranch(nn.Module):
         threshold: at inference, cells below this probability get no anchor.
         center_ratio: the middle share of a box's width and height that is positive.
         ignore_ratio: the middle share that is not negative, on its own level and the two beside it.
+        min_pixels: divide the loss as if a canvas had at least this area. An object has as many centre cells in a
+            small image as in a large one, so dividing by the true area makes training on small images diverge.
     """
 
     def __init__(
@@ -56,10 +58,11 @@ class LocationBranch(nn.Module):
         center_ratio: float = 0.2,
         ignore_ratio: float = 0.5,
         loss_weight: float = 1.0,
+        min_pixels: int = 384 * 384,
     ) -> None:
         super().__init__()
         self.threshold, self.center_ratio, self.ignore_ratio = threshold, center_ratio, ignore_ratio
-        self.loss_weight = loss_weight
+        self.loss_weight, self.min_pixels = loss_weight, min_pixels
         self.conv = output_conv(channels, 1, 1, logit(0.01))
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
@@ -68,7 +71,8 @@ class LocationBranch(nn.Module):
     def loss(self, logits: Tensor, anchors: Anchors, gt: GroundTruth) -> Term:
         targets, weights = self.targets(anchors, gt)
         total = (focal_loss(logits, targets) * weights).sum() * (self.loss_weight * CELLS_PER_LOSS_UNIT)
-        return Term(total, total.new_full((), logits.numel()))
+        cells = max(logits.shape[1], sum(self.min_pixels / level.stride**2 for level in anchors.levels))
+        return Term(total, total.new_full((), len(logits) * cells))
 
     def targets(self, anchors: Anchors, gt: GroundTruth) -> tuple[Tensor, Tensor]:
         """``(N, P)`` centre cells, and each cell's weight. A centre outranks any other object's ignore region."""

@@ -33,7 +33,7 @@ class TwoStageDetector(Shell):
             output = self.proposal_generator.propose(features, batch.image_sizes, batch.gt)
         # Detectron2's pooler rounds boxes to the precision of the maps: by up to 4 pixels in bfloat16.
         pooled = [] if self.roi_heads is None else self.roi_heads.in_features
-        return output._replace(features={name: features[name].float().contiguous() for name in pooled})
+        return output._replace(features={name: features[name].float() for name in pooled})
 
     def finish(self, output: DenseOutput, inputs: Inputs) -> tuple[list[Instances], dict[str, Tensor]]:
         if self.proposal_generator is None:

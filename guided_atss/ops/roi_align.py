@@ -1,4 +1,4 @@
-"""RoIAlign as weighted sums of whole cells, which a CPU does many times faster than torchvision's loop over channels."""
+"""RoIAlign as weighted sums of whole cells, which a CPU does far faster than torchvision's loop over channels."""
 
 import torch
 from torch import Tensor

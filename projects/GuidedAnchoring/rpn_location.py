@@ -5,4 +5,3 @@ from ...configs.guided_anchoring.rpn_R_50_FPN_1x import data, lr_multiplier, mod
 
 guide.shape = None
 model.proposal_generator.guide = guide
-del guide  # its references resolve only inside the model

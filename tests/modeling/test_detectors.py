@@ -1,6 +1,7 @@
 """What must hold for every whole model."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from tiny import ATSS, guided, random_input, tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from guided_atss.modeling import BACKGROUND, IGNORED, ResNet, Sampler
+from guided_atss.modeling import BACKGROUND, IGNORED, AnchorGenerator, BoxCoder, Criterion, GroundTruth, ResNet, Sampler
+from guided_atss.modeling.structures import Predictions
 
 MODELS = [ATSS, guided("ga_retinanet"), guided("ga_rpn"), guided("ga_faster_rcnn")]
 
@@ -129,3 +131,15 @@ def test_the_sampler_fills_its_quota_without_repeats(positives, negatives, expec
     assert ((sampled == 3).sum(1) == expected[0]).all() and ((sampled == BACKGROUND).sum(1) == expected[1]).all()
     assert all(len(set(row)) == len(row) for row in index.tolist())
     assert index[sampled != IGNORED].unique().tolist() == list(range(positives + negatives))
+
+
+def test_the_quality_loss_by_hand():
+    """One positive whose box has IoU 0.5 and whose score is 0.8, and one background anchor that scores 0.2."""
+    anchors = AnchorGenerator(strides=[8], scales=[1.0])([(1, 2)], torch.tensor([[8, 16]]))
+    boxes = Boxes(torch.tensor([[-4.0, -4, 12, 4]]))
+    gt = GroundTruth.pad([Instances((8, 16), gt_boxes=boxes, gt_classes=torch.tensor([0]))])
+    predictions = Predictions(torch.tensor([[[0.8], [0.2]]]).logit(), torch.zeros(1, 2, 4), None)
+    terms = Criterion(class_loss="quality")(predictions, anchors, torch.tensor([[0, BACKGROUND]]), gt, BoxCoder())
+    expected = -(0.3**2) * 0.5 * (math.log(0.8) + math.log(0.2)) - 0.2**2 * math.log(0.8)
+    assert terms["loss_cls"].total.item() == pytest.approx(expected)
+    assert (terms["loss_box_reg"].total, terms["loss_box_reg"].divisor) == (0.25, 0.5)

@@ -37,6 +37,8 @@ def shrunken_config(pair):
         use_caffe_style(model, cfg.train)
     if model.get("head", {}).get("norm_groups"):
         model.head.norm_groups = pair.groups
+    if guide := (model.get("proposal_generator") or model).get("guide"):
+        guide.location.min_pixels = 0
     if model.get("roi_heads"):
         model.roi_heads.box_head.fc_dims = [pair.channels] * 2
     return cfg

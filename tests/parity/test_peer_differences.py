@@ -52,6 +52,12 @@ def test_the_location_loss_raises_centres_and_lowers_background():
     assert logits.grad.view(16, 16)[8, 8] < 0 < logits.grad.view(16, 16)[0, 0]
 
 
+@pytest.mark.parametrize(("side", "cells"), [(128, 48 * 48), (384, 48 * 48), (800, 100 * 100)])
+def test_a_small_canvas_does_not_steepen_the_location_loss(side, cells):
+    logits = torch.zeros(1, (side // 8) ** 2)
+    assert LocationBranch(channels=1).loss(logits, grid(side), objects([34.0, 34, 94, 94])).divisor == cells
+
+
 def test_offsets_start_away_from_zero():
     torch.manual_seed(0)
     assert FeatureAdaption(4).offset_weight.std().item() == pytest.approx(0.1, rel=0.2)

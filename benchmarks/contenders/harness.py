@@ -1,0 +1,110 @@
+"""What every contender shares: its inputs, the calibration of its scores and the clock. Needs PyTorch alone."""
+
+import json
+import math
+import random
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+CANDIDATES = 1000  # per image, above the score threshold
+LEARNING_RATE = 1e-6  # random weights on random pixels must not diverge
+
+
+@dataclass
+class Job:
+    model: str
+    training: bool
+    batch: int
+    height: int
+    width: int
+    device: str
+    variant: str
+    seconds: float
+    cells_kept: float
+    boxes: str | None
+
+    @classmethod
+    def from_argv(cls) -> "Job":
+        torch.manual_seed(0)
+        return cls(**json.loads(sys.argv[1]))
+
+    def autocast(self) -> torch.autocast:
+        """As the peers' own AMP settings choose."""
+        dtype = torch.float16 if self.device == "cuda" else torch.bfloat16
+        return torch.autocast(self.device, dtype, enabled="amp" in self.variant)
+
+    def samples(self) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """For each image, its pixels on the device, its boxes and their classes."""
+        rng, samples = random.Random(0), []
+        stored = json.loads(Path(self.boxes).read_text()) if self.boxes else None
+        for number in range(self.batch):
+            rows = torch.tensor(stored[number % len(stored)] if stored else _coco_like_boxes(rng)).view(-1, 5)
+            corners = torch.cat([rows[:, 1:3] - rows[:, 3:] / 2, rows[:, 1:3] + rows[:, 3:] / 2], 1).clamp(0, 1)
+            image = torch.randint(256, (3, self.height, self.width), dtype=torch.uint8, device=self.device)
+            samples.append((image, corners * torch.tensor([self.width, self.height] * 2), rows[:, 0].long()))
+        return samples
+
+    def measure(self, work: Callable[[], object]) -> None:
+        """Print images per second, the median of at least three timings, and the process's peak memory."""
+        cuda = self.device == "cuda"
+
+        def timed(repeats: int) -> float:
+            started = time.perf_counter()
+            for _ in range(repeats):
+                work()
+            if cuda:
+                torch.cuda.synchronize()
+            return (time.perf_counter() - started) / repeats
+
+        timed(5 if cuda else 1)
+        times, deadline = [], time.perf_counter() + self.seconds
+        while len(times) < 3 or time.perf_counter() < deadline:
+            times.append(timed(5 if cuda else 1))
+        peak = torch.cuda.max_memory_allocated() if cuda else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        print(json.dumps({"rate": self.batch / statistics.median(times), "gib": peak / 2**30}))
+
+
+def _coco_like_boxes(rng: random.Random) -> list[list[float]]:
+    """Class, centre and size from 0 to 1: about seven an image, from a fiftieth of its side to most of it."""
+    sides = [math.exp(rng.uniform(math.log(0.02), math.log(0.6))) for _ in range(1 + int(rng.expovariate(1 / 7)))]
+    return [[rng.randrange(80), rng.random(), rng.random(), side, side * 2 ** rng.uniform(-1, 1)] for side in sides]
+
+
+def damp_residuals(model: nn.Module) -> None:
+    """A random ResNet with frozen norms would otherwise double its variance in every block."""
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("bn3.weight", "conv3.norm.weight")):
+            tensor.fill_(0.2)
+
+
+def calibrate(job: Job, run: Callable[[], object], layers: Iterable[tuple[str, nn.Module | None]]) -> None:
+    """Shift the biases of the "location", "classes" and "rois" layers, so that post-processing has real work."""
+    for role, layer in layers:
+        if layer is None:
+            continue
+        outputs: list[Tensor] = []
+        hook = layer.register_forward_hook(lambda _, __, output, seen=outputs: seen.append(output.detach().float()))
+        run()
+        hook.remove()
+        with torch.no_grad():
+            if role == "rois":
+                layer.bias[-1] += _background_shift(torch.cat(outputs), CANDIDATES * job.batch)
+            else:
+                logits = torch.cat([output.flatten() for output in outputs])
+                passing = job.cells_kept * len(logits) if role == "location" else CANDIDATES * job.batch
+                threshold = torch.tensor(0.01 if role == "location" else 0.05).logit().item()
+                layer.bias += threshold - logits.topk(int(passing)).values[-1]
+
+
+def _background_shift(logits: Tensor, passing: int, threshold: float = 0.001) -> Tensor:
+    """What to add to the background logit, so that ``passing`` probabilities exceed the threshold."""
+    odds = (logits[:, :-1] - logits[:, -1:]).double().exp()
+    return (odds / threshold - odds.sum(1, keepdim=True)).flatten().topk(passing).values[-1].log().float()
