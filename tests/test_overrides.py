@@ -1,4 +1,7 @@
+from pathlib import Path
+
 import pytest
+from detectron2.config import LazyConfig
 from tiny import ATSS
 
 from guided_atss import UserError, load_config
@@ -65,3 +68,9 @@ def test_the_cap_on_the_longer_side_keeps_its_proportion():
     cfg = load_config(ATSS)
     set_size(cfg, 480)
     assert (cfg.data.size, cfg.data.max_size) == (480, 800)
+
+
+def test_a_piece_that_a_config_imports_does_not_spoil_saving_it(tmp_path):
+    cfg = load_config(Path(__file__).parents[1] / "projects/GuidedAnchoring/rpn_location.py")
+    LazyConfig.save(cfg, str(tmp_path / "config.yaml"))
+    assert load_config(tmp_path / "config.yaml").model.proposal_generator.guide.location.channels == 256

@@ -6,12 +6,15 @@ from pathlib import Path
 
 from detectron2.config import LazyConfig
 from detectron2.utils.file_io import PathManager
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import InterpolationResolutionError
 
 from ..errors import UserError
 from .overrides import apply_overrides
 from .settings import SECTIONS
 from .shipped import find_config
+
+PARTS = ("model", "optimizer", "lr_multiplier", *SECTIONS)
 
 PathManager.set_logging(False)  # iopath 0.1.9's telemetry prints a traceback on first use
 
@@ -28,9 +31,16 @@ def load_config(name: str | Path, overrides: Iterable[str] = ()) -> DictConfig:
         raise
     except Exception as error:
         raise UserError(f"{path}: cannot be loaded as a config ({type(error).__name__}: {error}).") from error
-    if missing := [key for key in ("model", "optimizer", "lr_multiplier", *SECTIONS) if key not in cfg]:
+    if missing := [key for key in PARTS if key not in cfg]:
         hint = "A yacs file is for Detectron2's own trainer" if "MODEL" in cfg else "Start from a shipped config"
         raise UserError(f"{path}: defines no {', '.join(missing)}. {hint}.")
+    for key in [key for key in cfg if OmegaConf.is_config(cfg[key])]:
+        try:
+            OmegaConf.to_container(cfg[key], resolve=True)
+        except InterpolationResolutionError as error:
+            if key in PARTS:
+                raise UserError(f"{path}: {error.full_key} refers to a key that does not exist.") from error
+            del cfg[key]  # an imported piece, whose references resolve only in its copy inside the model
     for section, kind in SECTIONS.items():
         for key, default in dataclasses.asdict(kind()).items():
             cfg[section].setdefault(key, default)

@@ -68,7 +68,7 @@ def _keys(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
                 break
     names: Iterable[Any] = node if isinstance(node, DictConfig) else range(len(node))
     for name in names:
-        refers = OmegaConf.is_interpolation(node, name)  # in an imported part, perhaps to nothing
+        refers = OmegaConf.is_interpolation(node, name)
         yield f"{prefix}{name!s}", None if refers else node[name]
         if not refers and OmegaConf.is_config(node[name]):
             yield from _keys(node[name], f"{prefix}{name!s}.")
