@@ -18,6 +18,7 @@ def parse_args() -> tuple[argparse.Namespace, list[str]]:
     parser = default_argument_parser(epilog="Example: --config-file quick/default --data photos train.epochs=24")
     parser.add_argument("--data", help="a COCO, VOC or YOLO folder, in place of the config's data")
     parser.add_argument("--overwrite", action="store_true", help="replace the run in train.output_dir")
+    parser.set_defaults(dist_url="auto")
     args, overrides = parser.parse_args(), []
     while args.opts:  # Detectron2's parser takes flags after an override for more overrides
         overrides.append(args.opts[0])
@@ -31,7 +32,9 @@ def main() -> None:
     args, overrides = parse_args()
     cfg = load_config(args.config_file, overrides)
     job = (
-        partial(evaluate_config, cfg) if args.eval_only else partial(train, cfg, args.resume, args.overwrite, overrides)
+        partial(evaluate_config, cfg, overrides)
+        if args.eval_only
+        else partial(train, cfg, args.resume, args.overwrite, overrides)
     )
     launch(job, cfg.train.device, args.num_gpus, args.num_machines, args.machine_rank, args.dist_url)
 

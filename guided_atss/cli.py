@@ -149,24 +149,22 @@ def _check(args: Arguments) -> None:
 def _train(args: Arguments) -> None:
     """Train a config on a data set."""
     from .commands.train import train
-    from .config.loading import load_config, set_size
-    from .config.overrides import apply_overrides
+    from .config.loading import load_config
     from .engine.launch import launch
 
     flags = {
         "data.source": args.data,
         "train.output_dir": args.output,
+        "data.size": args.size,
         "data.batch_size": args.batch,
         "data.train_split": args.train_split,
         "data.val_split": args.val_split,
     }
     if args.epochs is not None:
         flags |= {"train.epochs": args.epochs, "train.min_iter": 0, "train.max_iter": "null"}
-    cfg = load_config(args.config, [f"{key}={value}" for key, value in flags.items() if value is not None])
-    if args.size is not None:
-        set_size(cfg, args.size)
-    apply_overrides(cfg, args.overrides)
-    launch(partial(train, cfg, args.resume, args.overwrite, args.overrides), cfg.train.device, args.num_gpus)
+    overrides = [f"{key}={value}" for key, value in flags.items() if value is not None] + args.overrides
+    cfg = load_config(args.config, overrides)
+    launch(partial(train, cfg, args.resume, args.overwrite, overrides), cfg.train.device, args.num_gpus)
 
 
 def _eval(args: Arguments) -> None:

@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, Task, TextColumn, TimeRemainingColumn
+from rich.table import Column
+from rich.text import Text
 
 console = Console(stderr=True, markup=False, emoji=False, highlight=False)
 logger = logging.getLogger("detectron2.guided_atss")
@@ -14,7 +16,10 @@ logger = logging.getLogger("detectron2.guided_atss")
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        console.print(record.getMessage(), style="yellow" if record.levelno >= logging.WARNING else "", soft_wrap=True)
+        if not (console.is_terminal and hasattr(record, "in_bar")):
+            console.print(
+                record.getMessage(), style="yellow" if record.levelno >= logging.WARNING else "", soft_wrap=True
+            )
 
 
 def show_messages(main_process: bool = True) -> None:
@@ -39,13 +44,22 @@ def log_to(path: Path) -> Iterator[None]:
         handler.close()
 
 
+class _Detail(ProgressColumn):
+    """A task's "detail" field, in whatever width is left."""
+
+    def render(self, task: Task) -> Text:
+        return Text(task.fields.get("detail", ""), style="dim")
+
+
 def progress_bar(shown: bool = True) -> Progress:
     """A bar that vanishes when done, and shows only on a terminal."""
     return Progress(
         TextColumn("{task.description}", markup=False),
-        BarColumn(bar_width=20),
+        BarColumn(bar_width=15),
         MofNCompleteColumn(),
         TimeRemainingColumn(),
+        _Detail(Column(ratio=1, no_wrap=True)),
+        expand=True,
         console=console,
         transient=True,
         disable=not (shown and console.is_terminal),

@@ -1,9 +1,11 @@
 """The one exception for mistakes that a user can mend."""
 
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class UserError(Exception):
@@ -14,6 +16,19 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the choice nearest to ``word``; empty if none is near."""
     nearest = get_close_matches(word, list(choices), n=1)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+@contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """Around the first use of a user's settings, where an ill-typed value can raise nearly anything."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        fault = f"{type(error).__name__} in {Path(place.filename).name}:{place.lineno}: {str(error)!r:.300}"
+        raise UserError(f"{what} ({fault}). Check the config and its overrides.") from error
 
 
 @contextmanager

@@ -20,7 +20,6 @@ from guided_atss import UserError, load_config
 from guided_atss.commands.evaluate import evaluate
 from guided_atss.commands.proposals import save_proposals
 from guided_atss.commands.train import train
-from guided_atss.config.loading import set_size
 from guided_atss.config.overrides import apply_overrides
 from guided_atss.config.settings import DataSettings, read_settings
 from guided_atss.config.shipped import find_config
@@ -50,9 +49,13 @@ class Row:
 
 class Study:
     def __init__(self, path: Path, args: argparse.Namespace) -> None:
-        content = yaml.safe_load(path.read_bytes())
-        self.path, self.args, self.content = path, args, content
-        self.rows = {row["name"]: Row(**row) for row in content["rows"]}
+        self.path, self.args = path, args
+        try:
+            content = yaml.safe_load(path.read_bytes())
+            self.content = {"title": str(content["title"]), "metrics": list(content["metrics"])} | content
+            self.rows = {row["name"]: Row(**row) for row in content["rows"]}
+        except (yaml.YAMLError, KeyError, TypeError) as error:
+            raise UserError(f"{path}: needs a title, metrics and rows, as in projects/README.md ({error}).") from None
 
     def run(self) -> None:
         """Seed by seed, so that a whole table stands early."""
@@ -72,7 +75,7 @@ class Study:
         if row.matched and not self.args.paper_recipe:
             cfg = OmegaConf.merge(cfg, LazyConfig.load(str(find_config("common/matched"))))
         if self.args.size:
-            set_size(cfg, self.args.size)
+            apply_overrides(cfg, [f"data.size={self.args.size}"])
         if self.args.epochs:  # fine-tuning stays a quarter as long as training
             cfg.train.update(epochs=self.args.epochs / (4 if row.weights_from else 1), min_iter=0)
         own = [

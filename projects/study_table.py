@@ -16,7 +16,8 @@ def write_table(study: dict[str, Any], results: Results, stem: Path) -> str:
     metrics = study["metrics"]
     published = {row["name"]: row["published"] for row in study["rows"] if row.get("published") is not None}
     header = ["", *(metric.partition("/")[2].replace("_", " ") for metric in metrics), "Seeds"]
-    lines = [header + [f"Published: {study['published']}"] * bool(published)]
+    source = f"Published: {study.get('published', 'COCO')}"
+    lines = [header + [source] * bool(published)]
     lines.append(["---", *["---:"] * (len(lines[0]) - 1)])
     for name, runs in results.items():
         cells = [_spread(_values(runs, metric)) if runs else "not run" for metric in metrics]
@@ -26,7 +27,7 @@ def write_table(study: dict[str, Any], results: Results, stem: Path) -> str:
 
     panels = {f"Ours: {header[1]}": {name: _values(runs, metrics[0]) for name, runs in results.items()}}
     if published:
-        panels[f"Published: {study['published']}"] = {name: [value] for name, value in published.items()}
+        panels[source] = {name: [value] for name, value in published.items()}
     _plot(study["title"], list(results), panels).savefig(f"{stem}.png", dpi=90)
     return table
 

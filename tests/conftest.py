@@ -1,10 +1,12 @@
 import os
 
 import pytest
+import torch
 from hypothesis import settings
 
 from guided_atss.data.scenes import write_scenes
 
+torch.backends.cudnn.allow_tf32 = False
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 

@@ -106,7 +106,7 @@ def test_pickled_code_is_not_run(edited, tmp_path, scenes, route):
 def test_text_stays_text_through_overrides(text):
     model = {"_target_": name_of(BoxCoder), "stds": [text, "a b"], "note": {text: text}, "count": 1}
     changed = Description(model, [text], [text], 64, 96).overridden(["model.count=2", "data.size=32"])
-    assert changed == Description(model | {"count": 2}, [text], [text], 32, 96)
+    assert changed == Description(model | {"count": 2}, [text], [text], 32, 48)
 
 
 @pytest.mark.parametrize("name", [ATSS, guided("ga_cascade_rcnn")])

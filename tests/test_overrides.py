@@ -5,7 +5,6 @@ from detectron2.config import LazyConfig
 from tiny import ATSS
 
 from guided_atss import UserError, load_config
-from guided_atss.config.loading import set_size
 from guided_atss.config.settings import DataSettings, TrainSettings, read_settings
 
 
@@ -65,8 +64,7 @@ def test_a_mistyped_name_gets_the_nearest():
 
 
 def test_the_cap_on_the_longer_side_keeps_its_proportion():
-    cfg = load_config(ATSS)
-    set_size(cfg, 480)
+    cfg = load_config(ATSS, ["data.size=480"])
     assert (cfg.data.size, cfg.data.max_size) == (480, 800)
 
 

@@ -2,16 +2,20 @@
 
 import json
 import os
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 from tiny import ATSS, CLASSES, guided, shrinking
 
 import train_net
-from guided_atss import UserError
+from guided_atss import UserError, load_config
 from guided_atss.cli import main
+from guided_atss.commands.evaluate import evaluate_config
 from guided_atss.engine.checkpoint import Checkpoint
 
 
@@ -87,6 +91,10 @@ def test_the_saved_config_trains_the_same_model_again(scenes, tmp_path):
         (["model.head.num_classes=80"], "the data has 3 classes"),
         (["model.criterion.box_loss=l2"], "model.criterion cannot be built: box_loss must be"),
         (["model.head.kernel_size=2"], "model.head cannot be built"),
+        (["model.selector.nms_threshold=null"], "does not run as described"),
+        (["model.assigner.topk=9.0"], "does not run as configured"),
+        (["data.augmentations=[flip]"], "does not run as configured"),
+        (["lr_multiplier.milestones=[8,11]"], "lr_multiplier does not work"),
         (["--val-split", "tset"], "No split 'tset'"),
         (["train.accumulate=3"], "must divide"),
         (["train.device=gpu"], "The device 'gpu' is unknown"),
@@ -118,3 +126,48 @@ def test_a_labelling_tools_export_trains_and_predicts_as_it_stands(tmp_path, exp
     )
     seen = {Path(row["file_name"]).name for row in json.loads((tmp_path / "seen/predictions.json").read_text())}
     assert seen == {path.name for path in (data / "test").rglob("*.jpg")}
+
+
+def test_eval_on_a_lone_split_scores_what_training_set_aside(scenes, tmp_path):
+    data = shutil.copytree(scenes, tmp_path / "data", ignore=shutil.ignore_patterns("val", "*val.json"))
+    run, everything = tmp_path / "run", "model.selector.score_threshold=0.0"
+    command("train", ATSS, "--data", data, "--output", run, *shrinking(ATSS), everything)
+    for flags, count in ([], 1), (["--split", "train"], 8):
+        command("eval", run / "model_best.pth", "--data", data, "--output", tmp_path / "scored", *flags)
+        rows = json.loads((tmp_path / "scored/coco_instances_results.json").read_text())
+        assert len({row["image_id"] for row in rows}) == count
+
+
+def test_eval_only_takes_a_fine_tuned_runs_own_weights_and_size(scenes, tmp_path, caplog):
+    train = ["train", ATSS, "--data", scenes, *shrinking(ATSS)]
+    command(*train, "--output", tmp_path / "a")
+    command(*train, "--output", tmp_path / "b", f"train.init_checkpoint={tmp_path / 'a/model_best.pth'}")
+    cfg = load_config(tmp_path / "b/config.yaml")
+    cfg.data.size = 512
+    evaluate_config(cfg)
+    assert f"Weights: {tmp_path / 'b/model_final.pth'}, at a size of 64/96." in caplog.text
+
+
+@pytest.mark.parametrize("depth", [50, 101])
+def test_the_guided_presets_carry_the_whole_recipe_and_their_baselines_match(depth):
+    def config(name):
+        return load_config(f"guided_anchoring/{name}_R_{depth}_FPN_1x")
+
+    for name in "rpn", "retinanet", "faster_rcnn", "fast_rcnn":
+        plain, ours = config(name), config(f"ga_{name}")
+        assert (plain.model.backbone, plain.optimizer, plain.train.epochs) == (ours.model.backbone, ours.optimizer, 12)
+        for key in "roi_heads.box_predictor.test_score_thresh", "selector.score_threshold":
+            assert OmegaConf.select(plain.model, key) == OmegaConf.select(ours.model, key)
+    faster, fast = config("ga_faster_rcnn").model, config("ga_fast_rcnn")
+    assert faster.proposal_generator.train_selector.max_detections == fast.data.train_proposals == 300
+    assert faster.roi_heads.proposal_matcher.thresholds == fast.model.roi_heads.proposal_matcher.thresholds == [0.6]
+
+
+def test_without_detectron2_the_import_says_how_to_get_it():
+    result = subprocess.run(
+        [sys.executable, "-S", "-c", "import guided_atss"],
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+        text=True,
+    )
+    assert "needs Detectron2, which is not on PyPI" in result.stderr

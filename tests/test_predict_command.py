@@ -55,7 +55,17 @@ def film(path, frames):
 
 
 def run(checkpoint, *arguments, output="out"):
-    main(["predict", *map(str, [checkpoint, *arguments]), "--output", output, "--threshold=0", "--precision=float32"])
+    main(
+        [
+            "predict",
+            *map(str, [checkpoint, *arguments]),
+            "--output",
+            output,
+            "--threshold=0",
+            "--precision=float32",
+            "--device=cpu",
+        ]
+    )
     return rows(output)
 
 
@@ -70,7 +80,7 @@ def written():
 def test_rows_are_those_of_the_predictor_for_each_file_alone(atss):
     for number in range(40):  # more than one window, of two canvases
         photo(f"in/{number:02}.png", number, (48, 72) if number % 3 else (90, 50))
-    found, predictor = run(atss, "in", "--no-pictures"), Predictor(atss, precision="float32")
+    found, predictor = run(atss, "in", "--no-pictures"), Predictor(atss, device="cpu", precision="float32")
     assert written() == [] and len(found) == 4 * 40
     for number in 0, 1, 39:
         own, alone = found[4 * number : 4 * number + 4], predictor(f"in/{number:02}.png")["instances"]
@@ -82,7 +92,18 @@ def test_rows_are_those_of_the_predictor_for_each_file_alone(atss):
 
 
 def test_predict_and_eval_find_the_same(atss, scenes):
-    main(["eval", str(atss), "--data", str(scenes), "--output=scored", "--precision=float32", "--skip-bad-images"])
+    main(
+        [
+            "eval",
+            str(atss),
+            "--data",
+            str(scenes),
+            "--output=scored",
+            "--precision=float32",
+            "--device=cpu",
+            "--skip-bad-images",
+        ]
+    )
     scored = json.loads(Path("scored/coco_instances_results.json").read_text())
     both = [sorted([row["score"], *row["bbox"]] for row in found) for found in (scored, run(atss, scenes / "val"))]
     assert len(scored) == 16

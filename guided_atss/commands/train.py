@@ -28,7 +28,9 @@ def train(cfg: DictConfig, resume: bool = False, overwrite: bool = False, overri
     """Train, then print the best model's scores and write its report."""
     settings = read_settings(TrainSettings, cfg)
     folder = RunFolder(settings.output_dir)
-    folder.claim(resume, overwrite, read_settings(DataSettings, cfg).source)  # before any slow work
+    folder.claim(
+        resume, overwrite, read_settings(DataSettings, cfg).source, settings.init_checkpoint
+    )  # before any slow work
     trainer = Trainer(cfg)
     _refuse_other_class_count(overrides, len(trainer.data.classes))
     folder.path.mkdir(parents=True, exist_ok=True)

@@ -26,14 +26,15 @@ def load_config(name: str | Path, overrides: Iterable[str] = ()) -> DictConfig:
     """
     path = find_config(name)
     try:
-        cfg = LazyConfig.load(str(path))
+        cfg = OmegaConf.load(path) if path.suffix in (".yaml", ".yml") else LazyConfig.load(str(path))
     except UserError:
         raise
     except Exception as error:
         raise UserError(f"{path}: cannot be loaded as a config ({type(error).__name__}: {error}).") from error
-    if missing := [key for key in PARTS if key not in cfg]:
+    if missing := [key for key in PARTS if not (isinstance(cfg, DictConfig) and key in cfg)]:
         hint = "A yacs file is for Detectron2's own trainer" if "MODEL" in cfg else "Start from a shipped config"
         raise UserError(f"{path}: defines no {', '.join(missing)}. {hint}.")
+    cfg = DictConfig(cfg, flags={"allow_objects": True})
     for key in [key for key in cfg if OmegaConf.is_config(cfg[key])]:
         try:
             OmegaConf.to_container(cfg[key], resolve=True)
@@ -46,8 +47,3 @@ def load_config(name: str | Path, overrides: Iterable[str] = ()) -> DictConfig:
             cfg[section].setdefault(key, default)
     apply_overrides(cfg, overrides)
     return cfg
-
-
-def set_size(cfg: DictConfig, size: int) -> None:
-    """Set the shorter side; the cap on the longer side keeps its proportion."""
-    cfg.data.size, cfg.data.max_size = size, round(cfg.data.max_size * size / cfg.data.size)

@@ -11,7 +11,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..errors import UserError, did_you_mean
-from .settings import SECTIONS
+from .settings import MAX_SIZE, SECTIONS, DataSettings, read_settings
 
 _TEXT_SETTINGS = {
     f"{section}.{name}"
@@ -22,7 +22,12 @@ _TEXT_SETTINGS = {
 
 
 def apply_overrides(cfg: DictConfig, overrides: Iterable[str]) -> None:
-    """A key must exist, or be an argument of the class that its parent builds; "+key=value" adds any other."""
+    """A key must exist, or be an argument of the class that its parent builds; "+key=value" adds any other.
+
+    With ``data.size`` alone, the cap on the longer side keeps its proportion.
+    """
+    overrides = list(overrides)
+    before = read_settings(DataSettings, cfg) if typed(overrides, "data.size") else None
     for override in overrides:
         key, equals, text = override.removeprefix("+").partition("=")
         if not (key and equals):
@@ -34,6 +39,12 @@ def apply_overrides(cfg: DictConfig, overrides: Iterable[str]) -> None:
             OmegaConf.update(cfg, key, _parse(key, text, known.get(key)), merge=False)
         except (OmegaConfBaseException, yaml.YAMLError):
             raise UserError(f"Cannot read '{override}'. Write numbers, true, false, null, text or [a,b].") from None
+    if before and not typed(overrides, "data.max_size"):
+        cfg.data.max_size = min(MAX_SIZE, round(before.max_size * read_settings(DataSettings, cfg).size / before.size))
+
+
+def typed(overrides: Iterable[str], key: str) -> bool:
+    return any(override.removeprefix("+").startswith(f"{key}=") for override in overrides)
 
 
 def literal(text: str) -> str:

@@ -2,6 +2,9 @@
 
 import itertools
 import os
+import signal
+import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +17,7 @@ from detectron2.data.samplers import TrainingSampler
 from detectron2.utils import comm
 from torch.utils.data import DataLoader, Dataset
 
+from ..errors import UserError
 from .inputs import Input, to_device
 from .mapper import Mapper
 
@@ -42,9 +46,12 @@ class TrainLoader:
             num_workers=self.workers,
             collate_fn=list,
             pin_memory=self.device.type == "cuda",
-            worker_init_fn=_leave_process_group,
+            worker_init_fn=_obey_only_the_trainer,
         )
-        return (to_device(batch, self.device) for batch in loader)
+        for batch in loader:
+            for error in (item for item in batch if isinstance(item, UserError)):
+                raise error
+            yield to_device(batch, self.device)
 
     def _batches(self) -> Iterator[list[tuple[int, list[int]]]]:
         waiting: dict[bool, list] = {False: [], True: []}
@@ -61,15 +68,27 @@ class _SeededRecords(Dataset):
     def __init__(self, records: list[dict], mapper: Mapper) -> None:
         self.records, self.mapper = DatasetFromList(records, copy=False), mapper  # serialised, so workers share them
 
-    def __getitem__(self, key: tuple[int, list[int]]) -> Input:
+    def __getitem__(self, key: tuple[int, list[int]]) -> Input | UserError:
         index, seed = key
         np.random.seed(seed)  # Detectron2's augmentations draw from this generator
-        return self.mapper(self.records[index])
+        try:
+            return self.mapper(self.records[index])
+        except UserError as error:
+            return error  # raised in a worker, it would gain a traceback
 
 
-def _leave_process_group(worker: int) -> None:
-    """Ctrl-C then reaches only the trainer, which still needs its workers to finish the step and save."""
+def _obey_only_the_trainer(worker: int) -> None:
+    """Ctrl-C and a scheduler's SIGTERM reach every process, and the trainer needs its workers until it has saved."""
+
+    def exit_when_told() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
     os.setpgrp()
+    if sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=exit_when_told, daemon=True).start()
 
 
 def default_workers(device: torch.device) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import zipfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
 from ..data.problems import printable
-from ..errors import UserError
+from ..errors import UserError, blaming
 from ..files import replacing
 from ..modeling import TwoStageDetector
 from .description import Description, name_of
@@ -69,25 +70,20 @@ class Checkpoint:
         with RoomFor(self.weights.values()):
             model = self.description.build()
         load_exactly(model, self.weights)
-        self._try_out(model.eval())
+        try_out(model.eval())
         return model
 
-    def _try_out(self, model: nn.Module) -> None:
-        """Constructors accept much that cannot work, such as text for a threshold."""
-        size = TRIAL_SIZE, TRIAL_SIZE
-        box = Boxes(torch.tensor([[0.0, 0.0, *size]]))
-        proposals = Instances(size, proposal_boxes=box, objectness_logits=torch.zeros(1))
-        try:
-            with torch.no_grad():
-                (output,) = model([{"image": torch.zeros(3, *size, dtype=torch.uint8), "proposals": proposals}])
-            output["instances" if "instances" in output else "proposals"]
-        except NotImplementedError:  # a part that runs only on a GPU
-            pass
-        except Exception as error:
-            fault = f"{type(error).__name__}: {printable(str(error)):.300}"
-            raise UserError(
-                f"The model does not run as described ({fault}). Check its config and overrides."
-            ) from error
+
+def try_out(model: nn.Module) -> None:
+    """Detect in a blank image: constructors accept much that cannot work, such as text for a threshold."""
+    size = TRIAL_SIZE, TRIAL_SIZE
+    proposals = Instances(
+        size, proposal_boxes=Boxes(torch.tensor([[0.0, 0.0, *size]])), objectness_logits=torch.zeros(1)
+    )
+    gpu_only = suppress(NotImplementedError)
+    with blaming("The model does not run as described"), gpu_only, torch.no_grad():
+        (output,) = model([{"image": torch.zeros(3, *size, dtype=torch.uint8), "proposals": proposals}])
+        output["instances" if "instances" in output else "proposals"]
 
 
 def read_tensors(path: str | Path) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """What happens between training steps."""
 
+import math
 import signal
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -10,7 +12,7 @@ from detectron2.engine import HookBase
 from detectron2.utils import comm
 from detectron2.utils.events import EventWriter
 
-from ..console import console, logger, progress_bar
+from ..console import logger, progress_bar
 from .checkpoint import Checkpoint
 from .scoring import main_score
 
@@ -45,12 +47,11 @@ class ShowProgress(Hook):
             return
         values = trainer.read_losses()
         losses = "  ".join(f"{name[5:]} {value:.3f}" for name, value in values.items() if name.startswith("loss_"))
-        text = f"loss {values['total_loss']:.3f} ({losses})"
-        self.bar.update(self.task, description=text)
-        if not console.is_terminal:
-            done = trainer.iter + 1
-            left = (time.monotonic() - self.started) / (done - trainer.start_iter) * (trainer.max_iter - done)
-            logger.info(f"step {done}/{trainer.max_iter}  {text}  {timedelta(seconds=round(left))} left")
+        total, done = f"loss {values['total_loss']:.3f}", trainer.iter + 1
+        self.bar.update(self.task, description=total, detail=losses)
+        left = (time.monotonic() - self.started) / (done - trainer.start_iter) * (trainer.max_iter - done)
+        line = f"step {done}/{trainer.max_iter}  {total} ({losses})  {timedelta(seconds=round(left))} left"
+        logger.info(line, extra={"in_bar": True})
 
     def after_train(self) -> None:
         self.bar.stop()
@@ -76,16 +77,16 @@ class Validate(Hook):
             self.best, self.best_iter, self.misses = score, trainer.iter, 0
             trainer.save(trainer.folder.best, {"iteration": trainer.iter, "score": score})
         logger.info(f"step {trainer.iter + 1}: validation loss {loss:.3f}, {name} {score:.1f} (best {self.best:.1f})")
-        if self.misses == trainer.settings.patience:
+        if self.misses >= (trainer.settings.patience or math.inf):
             logger.info(f"Stopping early: no better {name} in {self.misses} validations.")
             raise StopTraining
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "best_iter": self.best_iter, "misses": self.misses}
+        return {"misses": self.misses}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best, self.best_iter, self.misses = state["best"], state["best_iter"], state["misses"]
-        if self.trainer.folder.best.exists():  # it may be newer than the checkpoint that is resumed
+        self.misses = state["misses"] % (self.trainer.settings.patience or sys.maxsize)  # after an early stop, 0
+        if self.trainer.folder.best.exists():  # the file knows best: it may be newer than the one that is resumed
             saved = Checkpoint.load(self.trainer.folder.best).training
             self.best, self.best_iter = saved["score"], saved["iteration"]
 

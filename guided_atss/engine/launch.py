@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import sys
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -25,7 +26,10 @@ def launch(
 ) -> None:
     """Run ``main`` in every process. Unlike Detectron2's ``launch``, it also starts processes that share a CPU."""
     cuda = pick_device(device).type == "cuda"
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # torchrun has started them
+    started = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if ":" in device and (started or processes > 1):
+        raise UserError(f"train.device={device} would put every process on one GPU. Set CUDA_VISIBLE_DEVICES instead.")
+    if started:  # torchrun has started them
         local, rank, world_size = (int(os.environ[name]) for name in ("LOCAL_RANK", "RANK", "WORLD_SIZE"))
         _join(local, main, cuda, rank - local, world_size, "env://", torch.get_num_threads())
     elif processes * machines <= 1:
@@ -69,8 +73,7 @@ def _join(
     torch.set_num_threads(threads)
     show_messages(main_process=rank == 0)
     distributed.init_process_group("nccl" if cuda else "gloo", url, DEFAULT_TIMEOUT, world_size, rank)
-    try:
-        with exit_on_user_error():
-            main()
-    finally:
-        distributed.destroy_process_group()
+    warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # from Detectron2's gather
+    with exit_on_user_error():
+        main()
+    distributed.destroy_process_group()  # not after an error, when it could wait for the others for ever

@@ -1,5 +1,6 @@
 """The weights that a run starts from: an ImageNet backbone, or a detector to fine-tune."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -27,10 +28,10 @@ def load_pretrained(model: nn.Module, description: Description, source: str) -> 
     if source.startswith("timm/") and not Path(source).exists():
         weights = _timm_weights(model, source.removeprefix("timm/"))
     else:
-        weights, trained_as = read_weights(source, model)
-        if trained_as is not None:
-            _require_same_input(trained_as, description, source)
-            if trained_as.classes != description.classes:
+        weights, trained = read_weights(source, model)
+        if trained is not None:
+            _require_same_input(trained.description, description, source)
+            if trained.description.classes != description.classes:
                 weights = {name: tensor for name, tensor in weights.items() if not CLASS_LAYER.match(name)}
 
     loaded = {name: tensor for name, tensor in weights.items() if name in own and own[name].shape == tensor.shape}
@@ -43,16 +44,16 @@ def load_pretrained(model: nn.Module, description: Description, source: str) -> 
     logger.info(f"Loaded from {source}: {_modules(loaded, fresh)}. Starting afresh: {_modules(fresh, loaded)}.")
 
 
-def read_weights(source: str, model: nn.Module | None = None) -> tuple[dict[str, Tensor], Description | None]:
-    """The tensors of a file of ours or of Detectron2's, and its description if it has one.
+def read_weights(source: str, model: nn.Module | None = None) -> tuple[dict[str, Tensor], Checkpoint | None]:
+    """The tensors of a file of ours or of Detectron2's, and the whole checkpoint if it is ours.
 
     A file of a bare backbone has other names; given the ``model``, they are matched to it.
     """
-    path = PathManager.get_local_path(source)
+    path = PathManager.get_local_path(os.path.expanduser(source))
     content = read_pickle(path) if path.endswith(".pkl") else read_tensors(path)
     if "format" in content:
         checkpoint = Checkpoint.from_content(content, source)
-        return checkpoint.weights, checkpoint.description
+        return checkpoint.weights, checkpoint
     caffe2 = path.endswith(".pkl") and content.get("__author__", "Caffe2") == "Caffe2"
     if (caffe2 or content.get("__author__") == "Detectron2 Model Zoo") and getattr(model, "input_format", "") == "RGB":
         logger.warning(

@@ -19,7 +19,7 @@ class RunFolder:
     def resume_point(self) -> Path | None:
         return next((path for path in (self.last, self.final) if path.exists()), None)
 
-    def claim(self, resume: bool, overwrite: bool, data_source: str | None) -> None:
+    def claim(self, resume: bool, overwrite: bool, data_source: str | None, init_checkpoint: str | None) -> None:
         """Refuse to train here unless that loses nothing unasked."""
         if resume and overwrite:
             raise UserError("Give either --resume or --overwrite, not both.")
@@ -34,6 +34,8 @@ class RunFolder:
             raise UserError(f"{self.path} holds no run to resume. Check --output, or leave out --resume.")
         if resume and self.resume_point is None and self.best.exists():
             raise UserError(f"{self.path} has no {self.last.name} to resume. Fine-tune {self.best.name} elsewhere.")
+        if overwrite and Path(init_checkpoint or "").expanduser().resolve() in map(Path.resolve, self._own_files()):
+            raise UserError(f"--overwrite would delete {init_checkpoint}, which this run starts from. Change --output.")
         if started and not (resume or overwrite):
             raise UserError(f"{self.path} already holds a run. Give --resume, --overwrite or another --output.")
 

@@ -24,6 +24,8 @@ class Runtime:
         if precision != "auto" and precision not in PRECISIONS:
             raise UserError(f"The precision '{precision}' is unknown. Choose auto, {', '.join(PRECISIONS)}.")
         device = pick_device(device)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # Triton launches on the current device
         model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         if precision != "auto":
             return cls(device, PRECISIONS[precision])

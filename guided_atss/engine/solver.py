@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 from torch import nn
 
 from ..config.settings import TrainSettings
-from ..errors import UserError
+from ..errors import blaming
 
 WARMUP_START = 0.001
 MIN_PERIOD = 100  # steps between automatic validations and checkpoints
@@ -34,10 +34,8 @@ def parameter_groups(model: nn.Module, backbone_lr_factor: float = 1.0, decay_ve
 
 
 def build_optimizer(node: DictConfig, model: nn.Module) -> torch.optim.Optimizer:
-    try:
+    with blaming("optimizer cannot be built"):
         return instantiate({**node, "params": {**node.params, "model": model}})
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise UserError(f"optimizer cannot be built: {error}") from error
 
 
 @dataclass
@@ -70,7 +68,9 @@ class Schedule:
     """Sets the rates from the step number alone, so there is no state to lose, and an edited schedule applies."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, multiplier: DictConfig, plan: Plan) -> None:
-        self.optimizer, self.multiplier, self.plan = optimizer, instantiate(multiplier), plan
+        with blaming("lr_multiplier does not work"):
+            self.optimizer, self.multiplier, self.plan = optimizer, instantiate(multiplier), plan
+            float(self.multiplier(0.0))
         self.peaks = [group["lr"] * group.get("lr_factor", 1) * plan.lr_scale for group in optimizer.param_groups]
 
     def apply(self, iteration: int) -> float:

@@ -1,6 +1,8 @@
 """A user's data, checked and ready for a model."""
 
+import hashlib
 from dataclasses import dataclass
+from pathlib import Path
 
 from detectron2.utils import comm
 
@@ -18,6 +20,7 @@ class TrainingData:
     category_ids: list
     train: list[dict]
     val: list[dict]
+    validation_digest: str
 
     @classmethod
     def load(cls, data: DataSettings, needs_proposals: bool) -> "TrainingData":
@@ -30,7 +33,13 @@ class TrainingData:
         for record in train + val if data.masks else ():
             if not all(a.get("segmentation") for a in record["annotations"]):
                 raise UserError(f"{record['file_name']}: an object has no mask, and this config trains masks.")
-        return cls(dataset.classes, dataset.category_ids, train, val)
+        return cls(dataset.classes, dataset.category_ids, train, val, digest(val))
+
+
+def digest(records: list[dict]) -> str:
+    """Of the images' names and boxes, wherever the folder lies."""
+    content = [(Path(r["file_name"]).name, [[*map(float, a["bbox"])] for a in r["annotations"]]) for r in records]
+    return hashlib.sha256(repr(sorted(content)).encode()).hexdigest()
 
 
 def open_dataset(data: DataSettings) -> Dataset:

@@ -28,6 +28,9 @@ class Step:
         self.model, self.optimizer, self.runtime, self.clip_norm = model.train(), optimizer, runtime, clip_norm
         self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.dtype == torch.float16)
+        if self.scaler.is_enabled() and optimizer.defaults.get("momentum") and isinstance(optimizer, torch.optim.SGD):
+            for parameter in self.parameters:  # fused SGD leaves these uninitialised if its first step overflows
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         self.average = None if average_decay is None else WeightAverage(model, average_decay)
         self.parallel = None
         if comm.get_world_size() > 1:

@@ -18,10 +18,10 @@ from ..console import logger
 from ..data.inputs import Input
 from ..data.loader import TrainLoader, default_workers
 from ..data.mapper import Mapper
-from ..errors import UserError
+from ..errors import UserError, blaming
 from ..evaluation.coco import Evaluator
 from .acceleration import accelerate
-from .checkpoint import Checkpoint, load_exactly
+from .checkpoint import Checkpoint, load_exactly, try_out
 from .description import Description
 from .hooks import SaveProgress, ShowProgress, StopTraining, Validate, WriteMetrics
 from .monitor import LossMonitor
@@ -53,6 +53,7 @@ class Trainer(DefaultTrainer):
         description = Description.of(cfg.model, data, self.data.classes, self.data.category_ids)
         description.make_room_for(self.data.train + self.data.val)
         model = description.build()
+        try_out(model.eval())
         runtime = Runtime.place(model, self.settings.device, self.settings.precision)
         self.detector = Detector(model, description, runtime)
 
@@ -69,7 +70,9 @@ class Trainer(DefaultTrainer):
             masks=data.masks,
             max_proposals=data.train_proposals,
         )
-        self.data_loader = self._build_loader()
+        with blaming("Training does not run as configured"):
+            self.data_loader = self._build_loader()
+            self.detector.loss(self.data.train[:1], self.data_loader.dataset.mapper, 1)
         self.monitor, self.validation = LossMonitor(), Validate()
         self.last_scores: tuple[dict[str, dict], Evaluator] | None = None
         self._batches: Iterator[list[Input]] = iter(())
@@ -84,7 +87,7 @@ class Trainer(DefaultTrainer):
 
     def resume_or_load(self, resume: bool = True, overwrite: bool = False) -> None:
         """Go on with the run in ``train.output_dir``, or start one from ``train.init_checkpoint``."""
-        self.folder.claim(resume, overwrite, self.data_settings.source)
+        self.folder.claim(resume, overwrite, self.data_settings.source, self.settings.init_checkpoint)
         if resume and self.folder.resume_point is not None:
             try:
                 self._resume(self.folder.resume_point)
@@ -158,7 +161,8 @@ class Trainer(DefaultTrainer):
         if comm.is_main_process():
             with self._trainer.best_weights():
                 weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.model.state_dict().items()}
-            Checkpoint(self.detector.description, weights, training or self.state_dict()).save(path)
+            training = (training or self.state_dict()) | {"validation": self.data.validation_digest}
+            Checkpoint(self.detector.description, weights, training).save(path)
         comm.synchronize()
 
     def state_dict(self) -> dict[str, Any]:
@@ -180,6 +184,11 @@ class Trainer(DefaultTrainer):
         self.load_state_dict(checkpoint.training)
         self.start_iter = self.iter + 1
         logger.info(f"Resuming {path} after step {self.start_iter}, with its weights, optimizer state and best score.")
+        if checkpoint.training.get("validation") != self.data.validation_digest:
+            logger.warning("The validation images or labels have changed, so the best score starts afresh.")
+            self.validation.best, self.validation.misses = -1.0, 0
+        if checkpoint.description.model != self.detector.description.model:
+            logger.warning("The model's settings have changed: this command's values apply.")
         for key, value in recipe.items():
             if before.get(key, value) != value:
                 logger.warning(f"The {key} was {before[key]} and is now {value}: this command's values apply.")

@@ -9,14 +9,21 @@ from ..ops.adaption import TAPS, adapt, adapt_where, cell_table
 from ..ops.pyramid import flatten_levels, level_shapes, split_levels
 
 
+def hidden_std(channels: int) -> float:
+    """The papers' 0.01 at 256 channels, and the same gain at other widths: else a narrow head starts with no signal."""
+    return 0.01 * (256 / channels) ** 0.5
+
+
 class FeatureAdaption(nn.Module):
     """A deformable convolution and a ReLU, whose taps spread with the cell's anchor shape ``(N, P, 2)``."""
 
-    def __init__(self, channels: int, groups: int = 4) -> None:
+    def __init__(self, channels: int, groups: int = 4, identity: bool = False) -> None:
         super().__init__()
         if channels % groups:
             raise ValueError(f"feature adaption needs channels in {groups} equal groups, and got {channels}")
-        self.weight = nn.Parameter(torch.randn(channels, channels, 3, 3) * 0.01)
+        self.weight = nn.Parameter(torch.randn(channels, channels, 3, 3) * hidden_std(channels))
+        if identity:
+            nn.init.dirac_(self.weight)
         self.offset_weight = nn.Parameter(torch.randn(groups * TAPS * 2, 2) * 0.1)
 
     def forward(self, maps: Sequence[Tensor], shapes: Tensor, needed: Tensor | None = None) -> list[Tensor]:

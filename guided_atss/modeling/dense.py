@@ -33,6 +33,7 @@ class DenseStage(nn.Module):
         in_features: the backbone's maps, one for each of the anchor generator's strides.
         sampler: train on a random sample of the anchors, rather than on all.
         guide: predict the anchors, rather than use the generator's as they are.
+        assign_base_anchors: choose positives among the generator's anchors, though boxes start from the guided ones.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class DenseStage(nn.Module):
         selector: Selector,
         sampler: Sampler | None = None,
         guide: GuidedAnchoring | None = None,
+        assign_base_anchors: bool = False,
         **others: Any,
     ) -> None:
         super().__init__(**others)
@@ -64,35 +66,37 @@ class DenseStage(nn.Module):
             guide,
         )
         self.assigner, self.sampler, self.coder = assigner, sampler, coder
-        self.criterion, self.selector = criterion, selector
+        self.criterion, self.selector, self.assign_base_anchors = criterion, selector, assign_base_anchors
 
     def predict(
         self, features: dict[str, Tensor], image_sizes: Tensor, gt: GroundTruth | None, selector: Selector | None
     ) -> DenseOutput:
         """Losses if there is ``gt``, and detections if there is a ``selector``."""
         maps = [features[name] for name in self.in_features]
-        anchors = self.anchor_generator(level_shapes(maps), image_sizes)
+        anchors = base_anchors = self.anchor_generator(level_shapes(maps), image_sizes)
         towers = self.head.towers(maps)
         terms, detections, guidance, shapes, kept = {}, None, None, None, None
 
         if self.guide is not None:
-            guidance = self.guide(towers, anchors)
-            if gt is not None:
-                terms = self.guide.losses(guidance, anchors, gt)
+            guidance = self.guide(towers, base_anchors)
             anchors, shapes = guidance.anchors, guidance.shapes
             if gt is None:  # the location filter applies at inference only
                 kept = guidance.kept
                 anchors = anchors._replace(valid=anchors.spread(kept))
 
         if gt is not None:
-            terms |= self._losses(towers, shapes, anchors, gt)
+            matches = self.assigner(base_anchors if self.assign_base_anchors else anchors, gt)
+            if self.guide is not None and guidance is not None:
+                terms = self.guide.losses(guidance, base_anchors, gt, matches)
+            terms |= self._losses(towers, shapes, anchors, gt, matches)
         if selector is not None:
             with torch.no_grad():
                 detections = selector(self.head(towers, shapes, kept), anchors, self.coder, image_sizes)
         return DenseOutput(features, terms, detections, guidance if gt is None else None)
 
-    def _losses(self, towers: Towers, shapes: Tensor | None, anchors: Anchors, gt: GroundTruth) -> dict[str, Term]:
-        matches = self.assigner(anchors, gt)
+    def _losses(
+        self, towers: Towers, shapes: Tensor | None, anchors: Anchors, gt: GroundTruth, matches: Tensor
+    ) -> dict[str, Term]:
         matches = matches.masked_fill((matches == BACKGROUND) & anchors.spread(anchors.crowded_cells(gt)), IGNORED)
         unmatched = Term((gt.valid & (positives_per_object(matches, gt) == 0)).sum(), gt.valid.sum())
         if self.sampler is None:

@@ -14,7 +14,7 @@ from ..ops.pyramid import flatten_levels, paint, take
 from .anchors import Anchors, Level, anchor_shapes
 from .assigners.max_iou import IoUAssigner
 from .head import Towers, logit, output_conv
-from .sampler import Sampler, sample_size
+from .sampler import Sampler, count_per_image, sample_size
 from .structures import GroundTruth, Term
 
 MAX_LOG_SCALE = math.log(1e6)
@@ -91,7 +91,8 @@ class ShapeBranch(nn.Module):
     """Predicts the width and height of each cell's one anchor (section 3.2).
 
     Args:
-        assigner: matches cells to objects by vIoU: the best IoU of any trial shape at that cell.
+        assigner: matches cells to objects by vIoU: the best IoU of any trial shape at that cell. With None, and no
+            ``sampler``, the branch learns from all the positives that the detector's own assigner picks.
         unit: the anchor's side is the base anchor's times ``exp(unit * prediction)``.
         trial_scales, trial_ratios: the trial shapes, relative to the base anchor.
         beta: of the smooth L1 around the bounded IoU loss.
@@ -102,8 +103,8 @@ class ShapeBranch(nn.Module):
     def __init__(
         self,
         *,
-        assigner: IoUAssigner,
-        sampler: Sampler,
+        assigner: IoUAssigner | None,
+        sampler: Sampler | None,
         channels: int = 256,
         unit: float = 1.0,
         base_scale: float = 8.0,
@@ -125,14 +126,20 @@ class ShapeBranch(nn.Module):
         scale = (self.unit * shapes).clamp(-MAX_LOG_SCALE, MAX_LOG_SCALE).exp()
         return around(centers(anchors.boxes), (sizes(anchors.boxes) * scale).clamp(min=MIN_SIDE))
 
-    def loss(self, shapes: Tensor, anchors: Anchors, gt: GroundTruth) -> Term:
-        index, matches = self.sampler(self.targets(anchors, gt))
-        boxes = self.decode(take(shapes, index), anchors.take(index))
-        losses = bounded_iou_loss(boxes, take(gt.boxes, matches.clamp(min=0)), self.beta) * (matches >= 0)
-        return Term(self.loss_weight * losses.sum(), sample_size(matches))
+    def loss(self, shapes: Tensor, anchors: Anchors, gt: GroundTruth, matches: Tensor) -> Term:
+        """``matches`` are the detector's own."""
+        if self.assigner is not None:
+            matches = self.targets(anchors, gt)
+        if self.sampler is not None:
+            index, matches = self.sampler(matches)
+            shapes, anchors = take(shapes, index), anchors.take(index)
+        losses = bounded_iou_loss(self.decode(shapes, anchors), take(gt.boxes, matches.clamp(min=0)), self.beta)
+        count = count_per_image(matches >= 0) if self.sampler is None else sample_size(matches)
+        return Term(self.loss_weight * (losses * (matches >= 0)).sum(), count)
 
     def targets(self, anchors: Anchors, gt: GroundTruth) -> Tensor:
         """``(N, P)`` matches of cells to objects."""
+        assert self.assigner is not None
         trials = [self._trial_sides(level) for level in anchors.levels]
 
         def viou(boxes: Tensor) -> Tensor:
@@ -166,12 +173,12 @@ class GuidedAnchoring(nn.Module):
             anchors = anchors._replace(boxes=self.shape.decode(shapes.detach(), anchors))
         return Guidance(anchors, location, shapes, kept)
 
-    def losses(self, guidance: Guidance, base_anchors: Anchors, gt: GroundTruth) -> dict[str, Term]:
+    def losses(self, guidance: Guidance, base_anchors: Anchors, gt: GroundTruth, matches: Tensor) -> dict[str, Term]:
         terms = {}
         if self.location is not None and guidance.location is not None:
             terms["loss_location"] = self.location.loss(guidance.location, base_anchors, gt)
         if self.shape is not None and guidance.shapes is not None:
-            terms["loss_shape"] = self.shape.loss(guidance.shapes, base_anchors, gt)
+            terms["loss_shape"] = self.shape.loss(guidance.shapes, base_anchors, gt, matches)
         return terms
 
 

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from ..ops.group_norm import group_norm_relu
 from ..ops.pyramid import flatten_levels, level_shapes, split_levels, take
-from .adaption import FeatureAdaption
+from .adaption import FeatureAdaption, hidden_std
 from .anchors import AnchorGenerator
 from .structures import Predictions
 
@@ -42,6 +42,7 @@ class DenseHead(nn.Module):
         prior: the class probability at the start of training.
         box_bias: the deltas at the start of training.
         adaption: fit each tower's features to the guided anchors before the outputs.
+        identity_adaption: the adaption starts by passing features through, rather than from random weights.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class DenseHead(nn.Module):
         prior: float = 0.01,
         box_bias: float = 0.0,
         adaption: bool = False,
+        identity_adaption: bool = False,
     ) -> None:
         super().__init__()
         if kernel_size not in (1, 3):
@@ -66,8 +68,10 @@ class DenseHead(nn.Module):
         self.num_classes, self.kernel_size, self.per_cell = num_classes, kernel_size, anchor_generator.per_cell
         self.cls_tower = _tower(channels, depth, norm_groups)
         self.box_tower = None if shared_tower else _tower(channels, depth, norm_groups)
-        self.cls_adaption = FeatureAdaption(channels) if adaption else None
-        self.box_adaption = FeatureAdaption(channels) if adaption and not shared_tower else None
+        self.cls_adaption = FeatureAdaption(channels, identity=identity_adaption) if adaption else None
+        self.box_adaption = (
+            FeatureAdaption(channels, identity=identity_adaption) if adaption and not shared_tower else None
+        )
         self.cls_score = output_conv(channels, self.per_cell * num_classes, kernel_size, logit(prior))
         self.bbox_pred = output_conv(channels, self.per_cell * 4, kernel_size, box_bias)
         self.centerness = output_conv(channels, self.per_cell, kernel_size) if centerness else None
@@ -135,6 +139,6 @@ def _tower(channels: int, depth: int, norm_groups: int | None) -> nn.Sequential:
             nn.init.zeros_(conv.bias)
         else:
             conv = Conv2d(channels, channels, 3, padding=1, bias=False, norm=GroupNormReLU(norm_groups, channels))
-        nn.init.normal_(conv.weight, std=0.01)
+        nn.init.normal_(conv.weight, std=hidden_std(channels) if norm_groups is None else 0.01)
         tower.append(conv)
     return tower

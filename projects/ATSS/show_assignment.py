@@ -18,7 +18,7 @@ from PIL import Image
 from torch import Tensor
 
 from guided_atss import UserError, load_config
-from guided_atss.config.loading import set_size
+from guided_atss.config.overrides import apply_overrides
 from guided_atss.config.settings import DataSettings, read_settings
 from guided_atss.console import progress_bar, show_messages
 from guided_atss.data.dataset import load_dataset
@@ -59,7 +59,7 @@ class Rule:
         if stage is None or "assigner" not in stage or (stage.get("guide") or {}).get("shape"):
             raise UserError(f"{config}: has no fixed anchors to assign. Give a config such as {CONFIGS[-1]}.")
         if size is not None:
-            set_size(cfg, size)
+            apply_overrides(cfg, [f"data.size={size}"])
         data = read_settings(DataSettings, cfg)
         self.preprocessor = Preprocessor(data.size, data.max_size)
         try:

@@ -128,12 +128,15 @@ def test_a_graph_detects_on_new_images_and_with_new_weights():
     plain = tiny_model(ATSS, lively=True).eval()
     runtime = Runtime.place(plain, DEVICE, "float32")
     graphed = with_graphs(copy.deepcopy(plain), runtime)
+    if not graphed.runner.recorder.can_record(graphed):
+        pytest.skip("needs GUIDED_ATSS_KERNELS=1")
     results = {plain: [], graphed: []}
     with torch.no_grad():
         for seed in range(4):
             for model, found in results.items():
                 model.head.cls_score.bias += 0.3
                 found.append(model([random_input(64 - seed, 96, seed=seed)])[0]["instances"])
+    assert len(graphed.runner.graphs) == 1
     for expected, found in zip(*results.values(), strict=True):
         assert len(expected)
         torch.testing.assert_close(found.pred_boxes.tensor, expected.pred_boxes.tensor)

@@ -1,7 +1,9 @@
 import json
 import math
+import multiprocessing
 import os
 import signal
+import subprocess
 
 import pytest
 import torch
@@ -38,8 +40,8 @@ def at_step(number, action):
 @pytest.mark.parametrize(
     ("name", "number", "extra"),
     [
-        ("quick/atss_R_18", signal.SIGINT, "train.accumulate=2"),
-        (guided("ga_faster_rcnn"), signal.SIGTERM, "train.seed=3"),
+        ("quick/atss_R_18", signal.SIGINT, "optimizer.betas=[0.9,0.99]"),
+        (guided("ga_faster_rcnn"), signal.SIGTERM, "train.accumulate=2"),
     ],
 )
 def test_an_interrupted_run_resumes_to_the_same_weights(trainer, name, number, extra):
@@ -56,7 +58,8 @@ def test_an_interrupted_run_resumes_to_the_same_weights(trainer, name, number, e
     torch.testing.assert_close(*(Checkpoint.load(run.folder.final).weights for run in (whole, second)), rtol=0, atol=0)
 
 
-def test_a_finished_run_goes_on_with_a_new_rate_and_length_and_keeps_its_best(trainer):
+def test_a_finished_run_goes_on_with_a_new_rate_and_length_and_keeps_its_best(trainer, caplog):
+    caplog.set_level("INFO", "detectron2")
     first = trainer("train.max_iter=4")
     first.train()
     best = Checkpoint.load(first.folder.best)
@@ -69,7 +72,13 @@ def test_a_finished_run_goes_on_with_a_new_rate_and_length_and_keeps_its_best(tr
     lines = [json.loads(line) for line in second.folder.metrics.read_text().splitlines()]
     assert [line["iteration"] for line in lines] == [3, 4, 5, 6, 7]
     assert [line["lr"] for line in lines[1:]] == pytest.approx([0.01, 0.01, 0.001, 0.001])  # 0.08 for 16 images, at 2
-    assert Checkpoint.load(second.folder.best).training == {"iteration": 3, "score": 99.0}
+    assert Checkpoint.load(second.folder.best).training == best.training
+    assert "The peak rate was 0.00125 and is now 0.01" in caplog.text
+    assert "8 steps of 2 images (2 epochs of 8), peak rate 0.01 after 4 warm-up steps" in caplog.text
+
+    third = trainer("train.max_iter=9", "data.train_split=val", "data.val_split=train", resume=True)
+    third.train()
+    assert Checkpoint.load(third.folder.best).training["iteration"] == 8  # scores on other images do not compare
 
 
 def test_a_non_finite_loss_stops_the_run_by_name_and_spares_the_last_checkpoint(trainer):
@@ -106,6 +115,8 @@ def test_a_run_is_never_replaced_unasked_or_by_one_that_cannot_start(trainer, sc
         trainer()
     with pytest.raises(UserError, match="no such checkpoint"):
         trainer("train.init_checkpoint=absent.pth", overwrite=True)
+    with pytest.raises(UserError, match="would delete"):
+        trainer(f"train.init_checkpoint={folder.final}", overwrite=True)
     assert folder.final.read_text() == "old"
     trainer(overwrite=True)
     assert {path.name for path in folder.path.iterdir()} == {"config.yaml", "notes.txt"}
@@ -202,3 +213,23 @@ def test_timm_names_fill_our_resnet_with_the_same_function():
     assert not result.missing_keys
     image = torch.randn(1, 3, 64, 64)
     torch.testing.assert_close(ours(image)["res5"], theirs.forward_features(image), rtol=1e-4, atol=1e-4)
+
+
+def test_an_overflow_in_the_first_half_precision_step_leaves_momentum_at_zero():
+    model = tiny_model()
+    optimizer = torch.optim.SGD(model.head.parameters(), lr=0.1, momentum=0.9, fused=True)
+    step = Step(model, optimizer, Runtime.place(model, "cpu", "float16"))
+    model.head.cls_score.bias.register_hook(lambda gradient: gradient * math.inf)
+    step([[random_input()]])
+    assert not any(state["momentum_buffer"].any() for state in optimizer.state.values())
+
+
+def test_a_signal_to_the_workers_too_still_saves(trainer):
+    def signal_all(_):
+        pids = [os.getpid(), *(child.pid for child in multiprocessing.active_children())]
+        subprocess.run(["sh", "-c", 'kill "$@"', "kill", *map(str, pids)], check=True)
+
+    run = trainer("data.workers=1", after_step=at_step(2, signal_all))
+    with pytest.raises(KeyboardInterrupt):
+        run.train()
+    assert Checkpoint.load(run.folder.last).training["iteration"] == 2

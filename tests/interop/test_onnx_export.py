@@ -90,7 +90,7 @@ def test_a_moved_run_without_its_data_predicts_and_exports_and_the_docs_example_
     (example,) = (block for block in blocks if "onnxruntime" in block)
     capsys.readouterr()
     exec(example, names := {})
-    wanted = Predictor(checkpoint, precision="float32")("photo.jpg")["instances"][:3]
+    wanted = Predictor(checkpoint, device="cpu", precision="float32")("photo.jpg")["instances"][:3]
     np.testing.assert_allclose(names["boxes"], wanted.pred_boxes.tensor, atol=0.5)  # Pillow rounds its own way
     printed = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
     assert printed == [CLASSES[index] for index in wanted.pred_classes]

@@ -87,3 +87,13 @@ def test_matching_every_object_takes_nothing_from_the_others(seed):
 def test_centerness_by_hand():
     anchor, box = torch.tensor([0.0, 0, 4, 4]), torch.tensor([1.0, 0, 6, 10])  # distances 1, 2, 4, 8
     assert centerness(anchor, box) == pytest.approx(0.25)
+
+
+def test_a_threshold_above_the_best_iou_leaves_no_positive():
+    """Six candidates at IoU 0.5 and three at 0.1 give a threshold of 0.567."""
+    anchors = AnchorGenerator(strides=[32], scales=[1.0])([(3, 3)], torch.tensor([[96, 96]]))
+    box = torch.tensor([[0.0, 0, 100, 100]])
+    anchors = anchors._replace(boxes=torch.tensor([[[0.0, 0, 100, 50]] * 6 + [[0.0, 0, 100, 10]] * 3]))
+    gt = GroundTruth.pad([Instances((96, 96), gt_boxes=Boxes(box), gt_classes=torch.tensor([0]))])
+    assert (ATSSAssigner()(anchors, gt) == BACKGROUND).all()
+    assert (ATSSAssigner(match_every_object=True)(anchors, gt)[0, :6] == 0).sum() == 1

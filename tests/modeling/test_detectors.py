@@ -2,6 +2,7 @@
 
 import copy
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +15,8 @@ from torch.utils._pytree import tree_leaves
 from guided_atss.modeling import BACKGROUND, IGNORED, AnchorGenerator, BoxCoder, Criterion, GroundTruth, ResNet, Sampler
 from guided_atss.modeling.structures import Predictions
 
-MODELS = [ATSS, guided("ga_retinanet"), guided("ga_rpn"), guided("ga_faster_rcnn")]
+FCOS = Path(__file__).parents[2] / "projects/ATSS/fcos.py"
+MODELS = [ATSS, guided("ga_retinanet"), guided("ga_rpn"), guided("ga_faster_rcnn"), FCOS]
 
 
 def losses_of(model, inputs):
@@ -31,7 +33,7 @@ def found_by(model, inputs):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_detections_do_not_depend_on_the_batch(name):
-    model = tiny_model(name, lively=True)
+    model = tiny_model(name, *["model.head.box_bias=2.0"] * (name == FCOS), lively=True)
     inputs = [random_input(*size, seed=seed) for seed, size in enumerate([(64, 96), (128, 50), (40, 70), (64, 96)])]
     together = found_by(model, inputs)
     assert all(len(next(iter(found.values()))) for found in together)
@@ -99,7 +101,7 @@ def test_no_tensor_grows_with_anchors_times_objects(name):
             return result
 
     model, sizes = tiny_model(name).to("meta"), []
-    for objects in 8, 100:
+    for objects in 8, 2000 if name == ATSS else 100:
         with Largest() as largest:
             model([random_input(800, 1333, objects)])
         sizes.append(largest.elements)

@@ -76,8 +76,8 @@ def test_one_image_is_learned_with_each_box_loss(box_loss):
     item, box = random_input(64, 96, 1), torch.tensor([18.0, 21, 62, 43])
     item["instances"].gt_boxes.tensor[0] = box
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=2e-3)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 120)
-    for _ in range(120):
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 240)
+    for _ in range(240):
         optimizer.zero_grad()
         sum(model([item]).values()).backward()
         optimizer.step()
