@@ -38,6 +38,8 @@ def exit_on_user_error() -> Iterator[None]:
         yield
     except UserError as error:
         sys.exit(f"error: {error}")
+    except BrokenPipeError:  # whoever read the output has seen enough
+        sys.exit(141)
     except OSError as error:
         sys.exit(f"error: {error.filename}: {error.strerror}." if error.filename else f"error: {error}")
     except KeyboardInterrupt:
