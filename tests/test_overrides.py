@@ -72,3 +72,9 @@ def test_a_piece_that_a_config_imports_does_not_spoil_saving_it(tmp_path):
     cfg = load_config(Path(__file__).parents[1] / "projects/GuidedAnchoring/rpn_location.py")
     LazyConfig.save(cfg, str(tmp_path / "config.yaml"))
     assert load_config(tmp_path / "config.yaml").model.proposal_generator.guide.location.channels == 256
+
+
+@pytest.mark.parametrize(("folder", "name"), [("projects/ATSS", "fcos.py"), ("projects/ATSS/studies", "../fcos.py")])
+def test_a_config_loads_by_any_relative_path(monkeypatch, folder, name):
+    monkeypatch.chdir(Path(__file__).parents[1] / folder)
+    assert load_config(name).model.assigner._target_.__name__ == "FCOSAssigner"

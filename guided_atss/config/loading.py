@@ -24,7 +24,7 @@ def load_config(name: str | Path, overrides: Iterable[str] = ()) -> DictConfig:
 
     A config is a program: load only those that you trust.
     """
-    path = find_config(name)
+    path = find_config(name).resolve()  # Detectron2 follows a config's relative imports by cutting this path
     try:
         cfg = OmegaConf.load(path) if path.suffix in (".yaml", ".yml") else LazyConfig.load(str(path))
     except UserError:
