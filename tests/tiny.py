@@ -9,6 +9,7 @@ from guided_atss.config.settings import DataSettings
 from guided_atss.engine.description import Description
 
 ATSS = "atss/atss_R_50_FPN_1x"
+GUIDED_ATSS = "guided_atss/guided_atss_R_50_FPN_1x"
 CLASSES = ["ellipse", "rectangle", "triangle"]
 
 

@@ -14,25 +14,25 @@ from . import graphs
 from .compiling import can_compile, compile_model
 from .scoring import Detector
 
-# Training pixels from which compiling pays several times over. CUDA joins once the compiled path has run on a GPU.
-LONG_RUN = {"cpu": 10e9}
+LONG_RUN = 100e9  # training pixels, about a COCO epoch: minutes of compiling should not cost more than they save
 
 
 def accelerate(detector: Detector, compiled: bool | None = False, pixels: float = 0) -> None:
-    """With ``compiled`` None, a run of so many ``pixels`` is compiled if it is long and a compiler is at hand."""
+    """With ``compiled`` None, a run of so many ``pixels`` is compiled if that should pay. On a CPU it never does."""
     model, runtime, description = detector.model, detector.runtime, detector.description
     if runtime.device.type == "cpu":
         keep_freed_memory()
     if not isinstance(model, Shell):
         return
+    graphed = graphs.REQUESTED and runtime.device.type == "cuda"
     if compiled is None:
-        compiled = pixels >= LONG_RUN.get(runtime.device.type, float("inf")) and can_compile(runtime.device)
+        compiled = graphed and pixels >= LONG_RUN and can_compile(runtime.device)
     if compiled:
         if not can_compile(runtime.device):
             raise UserError("Compiling needs a C++ compiler, and on a GPU Triton. Install them, or do not compile.")
         logger.info("Compiling the model. The first time, this takes a few minutes.")
         compile_model(model)
-    if graphs.REQUESTED and runtime.device.type == "cuda":
+    if graphed:
         sides = description.size, description.max_size
         model.runner = graphs.GraphRunner(model, runtime, sides, graphs.CudaRecorder(runtime.device))
 

@@ -51,21 +51,21 @@ class Criterion:
     def __call__(
         self, predictions: Predictions, anchors: Anchors, matches: Tensor, gt: GroundTruth, coder: Coder
     ) -> dict[str, Term]:
-        positive, objects = matches >= 0, matches.clamp(min=0)
+        positive, objects, anchor_boxes = matches >= 0, matches.clamp(min=0), anchors.boxes.detach()
         classes = torch.where(positive, take(gt.classes, objects), -1)
         # Every other anchor gets itself as its box: harmless under a log, where masking afterwards would leave NaN.
-        boxes = torch.where(positive[..., None], take(gt.boxes, objects), anchors.boxes)
+        boxes = torch.where(positive[..., None], take(gt.boxes, objects), anchor_boxes)
 
         count = sample_size(matches) if self.class_loss == "bce" else count_per_image(positive)
         box_weights, box_count = positive, count
         if self.class_loss == "quality":
-            box_weights = iou(coder.decode(predictions.deltas.detach(), anchors), boxes) * positive
+            box_weights = iou(coder.decode(predictions.deltas, anchors).detach(), boxes) * positive
             box_count = box_weights.sum()
         class_losses = self._class_losses(predictions.logits, classes, box_weights) * (matches != IGNORED)
         terms = {"loss_cls": Term(self.class_weight * class_losses.sum(), count, self.across_ranks)}
 
         if predictions.centerness is not None:
-            box_weights = centerness(anchors.boxes, boxes) * positive
+            box_weights = centerness(anchor_boxes, boxes) * positive
             box_count = box_weights.sum()
             losses = F.binary_cross_entropy_with_logits(predictions.centerness, box_weights, reduction="none")
             terms["loss_centerness"] = Term(

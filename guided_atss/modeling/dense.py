@@ -85,7 +85,8 @@ class DenseStage(nn.Module):
                 anchors = anchors._replace(valid=anchors.spread(kept))
 
         if gt is not None:
-            matches = self.assigner(base_anchors if self.assign_base_anchors else anchors, gt)
+            with torch.no_grad():
+                matches = self.assigner(base_anchors if self.assign_base_anchors else anchors, gt)
             if self.guide is not None and guidance is not None:
                 terms = self.guide.losses(guidance, base_anchors, gt, matches)
             terms |= self._losses(towers, shapes, anchors, gt, matches)

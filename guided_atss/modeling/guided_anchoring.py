@@ -24,7 +24,7 @@ CELLS_PER_LOSS_UNIT = 200  # the location loss is divided by the number of cells
 
 
 class Guidance(NamedTuple):
-    anchors: Anchors  # with the predicted shapes, and no gradient
+    anchors: Anchors  # with the predicted shapes
     location: Tensor | None  # (N, P) logits
     shapes: Tensor | None  # (N, P, 2) raw dw and dh
     kept: Tensor  # (N, P): passes the location filter
@@ -96,6 +96,7 @@ class ShapeBranch(nn.Module):
         unit: the anchor's side is the base anchor's times ``exp(unit * prediction)``.
         trial_scales, trial_ratios: the trial shapes, relative to the base anchor.
         beta: of the smooth L1 around the bounded IoU loss.
+        end_to_end: the detector's box loss also trains the shapes, through the anchors. The paper's does not.
     """
 
     trials: Tensor
@@ -112,9 +113,11 @@ class ShapeBranch(nn.Module):
         trial_ratios: Sequence[float] = (0.5, 1.0, 2.0),
         beta: float = 0.2,
         loss_weight: float = 1.0,
+        end_to_end: bool = False,
     ) -> None:
         super().__init__()
         self.assigner, self.sampler, self.unit, self.beta, self.loss_weight = assigner, sampler, unit, beta, loss_weight
+        self.end_to_end = end_to_end
         self.conv = output_conv(channels, 2, 1)
         trials = anchor_shapes([base_scale * scale for scale in trial_scales], trial_ratios)
         self.register_buffer("trials", trials, persistent=False)
@@ -170,7 +173,9 @@ class GuidedAnchoring(nn.Module):
             kept = kept & (location.sigmoid() >= self.location.threshold)
         if self.shape is not None:
             shapes = self.shape(towers.box)
-            anchors = anchors._replace(boxes=self.shape.decode(shapes.detach(), anchors))
+            anchors = anchors._replace(
+                boxes=self.shape.decode(shapes if self.shape.end_to_end else shapes.detach(), anchors)
+            )
         return Guidance(anchors, location, shapes, kept)
 
     def losses(self, guidance: Guidance, base_anchors: Anchors, gt: GroundTruth, matches: Tensor) -> dict[str, Term]:

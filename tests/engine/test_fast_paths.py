@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from detectron2.utils.events import EventStorage
-from tiny import ATSS, guided, random_input, tiny_model
+from tiny import ATSS, GUIDED_ATSS, guided, random_input, tiny_model
 from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -17,7 +17,7 @@ from guided_atss.engine.step import Step
 from guided_atss.modeling import Sampler
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-DENSE = [ATSS, guided("retinanet"), guided("ga_retinanet"), guided("rpn"), guided("ga_rpn")]
+DENSE = [ATSS, GUIDED_ATSS, guided("retinanet"), guided("ga_retinanet"), guided("rpn"), guided("ga_rpn")]
 
 
 class Tape(TorchDispatchMode):

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from tiny import ATSS, CLASSES, guided, random_boxes, shrinking, tiny_description, tiny_model
+from tiny import ATSS, CLASSES, GUIDED_ATSS, guided, random_boxes, shrinking, tiny_description, tiny_model
 
 from guided_atss import Predictor, UserError
 from guided_atss.cli import main
@@ -27,6 +27,7 @@ MODELS = {
     "retinanet": (guided("retinanet"), SHALLOW, "model.input_format=BGR"),
     "ga_retinanet": (guided("ga_retinanet"), SHALLOW),
     "ga_faster_rcnn": (guided("ga_faster_rcnn"),),
+    "guided_atss": (GUIDED_ATSS, SHALLOW),
 }
 
 

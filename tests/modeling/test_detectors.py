@@ -8,7 +8,7 @@ import pytest
 import torch
 from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import EventStorage
-from tiny import ATSS, guided, random_input, tiny_model
+from tiny import ATSS, GUIDED_ATSS, guided, random_input, tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -16,7 +16,7 @@ from guided_atss.modeling import BACKGROUND, IGNORED, AnchorGenerator, BoxCoder,
 from guided_atss.modeling.structures import Predictions
 
 FCOS = Path(__file__).parents[2] / "projects/ATSS/fcos.py"
-MODELS = [ATSS, guided("ga_retinanet"), guided("ga_rpn"), guided("ga_faster_rcnn"), FCOS]
+MODELS = [ATSS, guided("ga_retinanet"), guided("ga_rpn"), guided("ga_faster_rcnn"), FCOS, GUIDED_ATSS]
 
 
 def losses_of(model, inputs):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from detectron2.utils.events import EventStorage
-from tiny import guided, random_input, tiny_model
+from tiny import ATSS, GUIDED_ATSS, guided, random_input, tiny_model
 
 from guided_atss.modeling import DenseHead
 from guided_atss.modeling.structures import Predictions
@@ -90,3 +90,19 @@ def test_one_image_is_learned_with_each_box_loss(box_loss):
     far = (centers(finest.anchors) - centers(box)).abs().amax(-1) > 24
     assert finest.location[4, 5] > 0.5 > 0.2 > finest.location[far].max()
     assert iou(finest.anchors[4, 5], box) > 0.8  # the 32-pixel square has 0.55
+
+
+def test_guided_atss_with_square_anchors_is_atss():
+    plain, combined = tiny_model(ATSS, lively=True), tiny_model(GUIDED_ATSS)
+    combined.load_state_dict(plain.state_dict(), strict=False)
+    torch.nn.init.zeros_(combined.guide.shape.conv.weight)
+    inputs = [random_input(96, 128, 6)]
+    expected, losses = plain(inputs), combined(inputs)
+    torch.testing.assert_close({name: losses[name] for name in expected}, expected)
+
+
+@pytest.mark.parametrize(("name", "reached"), [(GUIDED_ATSS, True), (guided("ga_retinanet"), False)])
+def test_only_guided_atss_trains_shapes_by_the_box_loss(name, reached):
+    model = tiny_model(name)
+    model([random_input()])["loss_box_reg"].backward()
+    assert (model.guide.shape.conv.weight.grad is not None) == reached
