@@ -165,7 +165,7 @@ def test_the_guided_presets_carry_the_whole_recipe_and_their_baselines_match(dep
 
 def test_without_detectron2_the_import_says_how_to_get_it():
     result = subprocess.run(
-        [sys.executable, "-S", "-c", "import guided_atss"],
+        [sys.executable, "-S", "-E", "-c", "import guided_atss"],
         cwd=Path(__file__).parents[1],
         capture_output=True,
         text=True,
