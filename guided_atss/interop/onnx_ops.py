@@ -1,4 +1,4 @@
-"""Standard ONNX operators for what PyTorch's exporter does not translate.
+"""Standard ONNX operators for what PyTorch's exporter does not translate, or not exactly enough.
 
 The exporter chooses a function by its parameters, so these have the names that PyTorch's operators give them.
 """
@@ -40,6 +40,11 @@ def topk(self: Value, k: INT64, dim: int = -1, largest: bool = True, sorted: boo
     return op.TopK(self, op.Reshape(k, _ints(1)), axis=dim, largest=largest, sorted=True)
 
 
+def sigmoid(self: Value) -> Value:
+    """ONNX Runtime's own is accurate only to about 1e-7, which reorders the low scores of proposals."""
+    return op.Reciprocal(op.Add(op.Exp(op.Neg(self)), op.Constant(value_float=1.0)))
+
+
 def index_put(self: Value, indices: Sequence[Value], values: Value, accumulate: bool = False) -> Value:
     """``self[rows] = values``, for any number of rows."""
     (rows,) = indices
@@ -71,6 +76,7 @@ def roi_align(
 TRANSLATIONS: dict[Callable, Any] = {
     torch.ops.guided_atss.nms.default: nms,
     torch.ops.aten.topk.default: topk,
+    torch.ops.aten.sigmoid.default: sigmoid,
     torch.ops.aten.index_put.default: index_put,
     torch.ops.torchvision.roi_align.default: roi_align,
 }

@@ -140,3 +140,15 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_written(tmp_path):
         with pytest.raises(SystemExit, match=message):
             main(["export", str(path), str(output)])
     assert list(tmp_path.iterdir()) == [path] and Checkpoint.load(path)
+
+
+def test_proposals_with_very_low_scores_keep_their_order(tmp_path):
+    """A trained RPN scores most of its thousand proposals far below 1e-4."""
+    model = tiny_model(guided("rpn"), lively=True)
+    model.proposal_generator.head.cls_score.bias.data.fill_(-20)
+    Checkpoint(tiny_description(guided("rpn")), model.state_dict()).save(tmp_path / "model.pth")
+    main(["export", str(tmp_path / "model.pth"), str(tmp_path / "model.onnx")])
+    images = noise(1, 64, 96)
+    (ours,) = run_onnx(open_session(str(tmp_path / "model.onnx")), images)
+    (theirs,) = run_torch(TensorDetector(model), images)
+    np.testing.assert_allclose(ours[:, 4], theirs[:, 4], rtol=1e-4)
