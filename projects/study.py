@@ -135,10 +135,11 @@ def claim_output(args: argparse.Namespace) -> None:
     """Runs are reused by name, so one folder holds one data set and one recipe."""
     settings = {key: getattr(args, key) for key in ("data", "size", "epochs", "paper_recipe", "overrides")}
     path = args.output / "settings.json"
-    if path.exists() and (earlier := json.loads(path.read_text())) != settings:
+    if not (path.exists() and (args.output / "runs").exists()):
+        args.output.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(settings))
+    elif (earlier := json.loads(path.read_text())) != settings:
         raise UserError(f"{args.output} holds runs with {earlier}. Give the same settings, or another --output.")
-    args.output.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(settings))
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -157,8 +158,6 @@ def main(argv: list[str] | None = None) -> None:
     names = [name for study in studies for name in study.rows]
     for name in set(args.only or ()) - set(names):
         raise UserError(f"No study has a row '{name}'.{did_you_mean(name, names)}")
-    if not (args.output / "runs").exists():
-        (args.output / "settings.json").unlink(missing_ok=True)  # nothing was trained under them
     claim_output(args)
     for study in studies:
         study.run()
