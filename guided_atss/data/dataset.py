@@ -1,7 +1,6 @@
 """A user's data set: splits of Detectron2 records under one table of classes."""
 
 import gc
-import logging
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -9,13 +8,12 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
+from guided_atss.console import logger
 from guided_atss.data.labels import Split
 from guided_atss.data.layout import read_path
 from guided_atss.data.problems import Kind, Problem, raise_errors
 from guided_atss.data.splits import hold_out, in_order, role
 from guided_atss.errors import UserError, did_you_mean
-
-logger = logging.getLogger("detectron2.guided_atss")
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import os
 import tempfile
 from collections import defaultdict
@@ -11,10 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from guided_atss.console import logger
 from guided_atss.data.images import read_image
 from guided_atss.errors import UserError
-
-logger = logging.getLogger("detectron2.guided_atss")
 
 _CHUNK = 2000  # Images between two lines of progress.
 

@@ -1,6 +1,5 @@
 """Running a model over a split: its outputs, its scores and its loss."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,7 @@ from ..data.inputs import Input
 from ..data.loader import read_batches
 from ..data.mapper import Mapper
 from ..evaluation.coco import Evaluator
-from ..modeling.shell import Shell, canvas_size
+from ..modeling.shell import Shell, group_by_canvas
 from .description import Description
 from .runtime import Runtime, explaining_out_of_memory
 
@@ -40,11 +39,8 @@ class Detector:
 
     def batches(self, input_sizes: Sequence[tuple[int, int]]) -> list[list[int]]:
         """Positions grouped so that each batch has one canvas."""
-        by_canvas = defaultdict(list)
-        for position, size in enumerate(input_sizes):
-            by_canvas[canvas_size(*size)].append(position)
         batches = []
-        for (height, width), positions in by_canvas.items():
+        for (height, width), positions in group_by_canvas(input_sizes).items():
             count = min(MAX_BATCH, max(1, BATCH_PIXELS[self.runtime.device.type] // (height * width)))
             batches += [positions[start : start + count] for start in range(0, len(positions), count)]
         return batches

@@ -11,6 +11,7 @@ from torch import nn
 
 from ..config.settings import TrainSettings
 from ..errors import blaming
+from .pretrained import BACKBONE
 
 WARMUP_START = 0.001
 MIN_PERIOD = 100  # steps between automatic validations and checkpoints
@@ -26,7 +27,7 @@ def parameter_groups(model: nn.Module, backbone_lr_factor: float = 1.0, decay_ve
     groups: dict[tuple[float, bool], dict[str, Any]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            factor = backbone_lr_factor if name.startswith("backbone.bottom_up.") else 1.0
+            factor = backbone_lr_factor if name.startswith(BACKBONE) else 1.0
             decays = decay_vectors or parameter.dim() > 1
             options = {"params": [], "lr_factor": factor} | ({} if decays else {"weight_decay": 0.0})
             groups.setdefault((factor, decays), options)["params"].append(parameter)

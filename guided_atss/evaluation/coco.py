@@ -1,7 +1,6 @@
 """COCO scores for Detectron2 dataset dicts, computed in memory by hotcoco."""
 
 import json
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 from detectron2.structures import Instances
 from detectron2.utils import comm
 
+from ..console import logger
 from ..errors import UserError
 from .objects import Record, area_of, objects_of
 from .recall import Scores, count_guidance, count_proposals, guidance_scores, proposal_scores
@@ -21,7 +21,6 @@ from .tables import format_results
 
 __all__ = ["Evaluator", "format_results", "result_rows"]
 
-logger = logging.getLogger("detectron2.guided_atss")
 
 Row = dict[str, Any]  # one detection in COCO's result format
 

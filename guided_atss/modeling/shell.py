@@ -28,6 +28,14 @@ def canvas_size(height: int, width: int) -> tuple[int, int]:
     return height + -height % CANVAS_MULTIPLE, width + -width % CANVAS_MULTIPLE
 
 
+def group_by_canvas(sizes: Sequence[tuple[int, int]]) -> dict[tuple[int, int], list[int]]:
+    """For each canvas, the positions of the image sizes that are padded to it."""
+    groups = defaultdict(list)
+    for position, size in enumerate(sizes):
+        groups[canvas_size(*size)].append(position)
+    return groups
+
+
 class Shell(nn.Module):
     """A Detectron2 meta-architecture around ``dense``, the part of a model that has fixed shapes.
 
@@ -71,11 +79,8 @@ class Shell(nn.Module):
             return losses | self.finish(output, inputs)[1]
 
         # GroupNorm and the borders of convolutions see padding, so only equal canvases may share a batch.
-        by_canvas = defaultdict(list)
-        for position, item in enumerate(inputs):
-            by_canvas[canvas_size(*item["image"].shape[1:])].append(position)
         results: dict[int, dict[str, Any]] = {}
-        for positions in by_canvas.values():
+        for positions in group_by_canvas(image_sizes(inputs)).values():
             results.update(zip(positions, self._infer([inputs[i] for i in positions], guidance), strict=True))
         return [results[position] for position in range(len(inputs))]
 
