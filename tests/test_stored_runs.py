@@ -1,0 +1,31 @@
+"""Run folders of checkpoint format 1 still predict alike, and resume from their own config.
+
+Each archive in ``stored/`` is a shrunken ``quick/`` config after 8 steps. Never regenerate one: add another.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from tiny import random_input
+
+from guided_atss import Predictor
+from guided_atss.cli import main
+from guided_atss.engine.checkpoint import Checkpoint
+
+
+@pytest.mark.parametrize("name", ["default", "guided_atss_R_18", "ga_faster_rcnn_R_18"])
+def test_a_stored_run_predicts_and_resumes(name, scenes, tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("stored") / f"{name}.zip", tmp_path)
+    final, expected = tmp_path / "model_final.pth", json.loads((tmp_path / "found.json").read_text())
+
+    photo = random_input()["image"].permute(1, 2, 0).numpy()
+    found = Predictor(final, device="cpu", precision="float32")(photo)["instances"][:3]
+    torch.testing.assert_close(found.scores, torch.tensor(expected["scores"]), atol=1e-5, rtol=0)
+    torch.testing.assert_close(found.pred_boxes.tensor, torch.tensor(expected["boxes"]), atol=0.01, rtol=0)
+
+    config = str(tmp_path / "config.yaml")
+    main(["train", config, f"--data={scenes}", f"--output={tmp_path}", "--resume", "train.max_iter=9"])
+    assert Checkpoint.load(final).training["iteration"] == 8
