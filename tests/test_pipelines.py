@@ -56,6 +56,17 @@ def test_a_detector(run_train_net, scenes, tmp_path, name, task):
     assert list(tmp_path.glob("events.out.tfevents.*")) and list(tmp_path.glob("report/detections_*.jpg"))
 
 
+def test_overwriting_removes_the_old_report_and_none_of_the_users_files(run_train_net, tmp_path):
+    run_train_net(ATSS, tmp_path, "model.selector.score_threshold=0.0")
+    report = tmp_path / "report"
+    assert (report / "worst_images.png").exists()
+    mine = {"notes.txt", "detections_best.jpg", "thresholds.xlsx"}
+    for name in mine:
+        (report / name).write_text("mine")
+    run_train_net(guided("rpn"), tmp_path, "--overwrite")  # whose report is four pictures
+    assert {path.name for path in report.iterdir()} == mine | {f"detections_{number}.jpg" for number in (1, 2, 3, 4)}
+
+
 def test_proposals_then_fast_rcnn_then_fine_tuning(run_train_net, scenes, tmp_path):
     scores, rows = whole_route(run_train_net, guided("ga_rpn"), tmp_path / "rpn", scenes)
     assert rows and 0 < scores["box_proposals"]["AR@100"] <= scores["box_proposals"]["AR@1000"]

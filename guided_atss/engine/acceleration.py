@@ -7,11 +7,10 @@ import torch
 from torch import nn
 
 from ..console import logger
-from ..errors import UserError
 from ..modeling.backbone import FoldedConv2d
 from ..modeling.shell import Shell
 from . import graphs
-from .compiling import can_compile, compile_model
+from .compiling import can_compile, compile_model, require_compiler
 from .scoring import Detector
 
 LONG_RUN = 100e9  # training pixels, about a COCO epoch: minutes of compiling should not cost more than they save
@@ -28,8 +27,7 @@ def accelerate(detector: Detector, compiled: bool | None = False, pixels: float 
     if compiled is None:
         compiled = graphed and pixels >= LONG_RUN and can_compile(runtime.device)
     if compiled:
-        if not can_compile(runtime.device):
-            raise UserError("Compiling needs a C++ compiler, and on a GPU Triton. Install them, or do not compile.")
+        require_compiler(runtime.device)
         logger.info("Compiling the model. The first time, this takes a few minutes.")
         compile_model(model)
     if graphed:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import UserError
 from ..modeling.anchors import CANVAS_MULTIPLE
 from ..modeling.dense import DenseStage
 from ..modeling.shell import Batch, Shell
@@ -20,6 +21,11 @@ def can_compile(device: torch.device) -> bool:
     if device.type == "cuda":
         return find_spec("triton") is not None and shutil.which(os.environ.get("CC", "gcc")) is not None
     return shutil.which(os.environ.get("CXX", "g++")) is not None
+
+
+def require_compiler(device: torch.device) -> None:
+    if not can_compile(device):
+        raise UserError("Compiling needs a C++ compiler, and on a GPU Triton. Install them, or do not compile.")
 
 
 def compile_model(model: Shell, **options: Any) -> None:

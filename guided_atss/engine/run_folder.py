@@ -1,9 +1,19 @@
 """The files of a training run."""
 
-import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from ..errors import UserError
+
+REPORT_FILES = (
+    "confusion_matrix.csv",
+    "confusion_matrix.png",
+    "detections_[1-8].jpg",
+    "precision_recall.png",
+    "thresholds.csv",
+    "thresholds.txt",
+    "worst_images.png",
+)
 
 
 class RunFolder:
@@ -41,11 +51,12 @@ class RunFolder:
 
     def clear(self) -> None:
         """Delete what an earlier run wrote, and nothing else."""
-        if self.config.exists() and self.report.is_dir():
-            shutil.rmtree(self.report)
         for path in self._own_files():
             path.unlink(missing_ok=True)
+        with suppress(OSError):  # it may hold the user's files too
+            self.report.rmdir()
 
     def _own_files(self) -> list[Path]:
         named = [self.best, self.final, self.last, self.config, self.metrics, self.scores, self.curves]
-        return [*named, *self.path.glob("events.out.tfevents.*")]
+        report = [path for pattern in REPORT_FILES for path in self.report.glob(pattern)]
+        return [*named, *self.path.glob("events.out.tfevents.*"), *report]

@@ -22,6 +22,7 @@ from ..errors import UserError, blaming
 from ..evaluation.coco import Evaluator
 from .acceleration import accelerate
 from .checkpoint import Checkpoint, load_exactly, try_out
+from .compiling import require_compiler
 from .description import Description
 from .hooks import SaveProgress, ShowProgress, StopTraining, Validate, WriteMetrics
 from .monitor import LossMonitor
@@ -55,6 +56,8 @@ class Trainer(DefaultTrainer):
         model = description.build()
         try_out(model.eval())
         runtime = Runtime.place(model, self.settings.device, self.settings.precision)
+        if self.settings.compile:
+            require_compiler(runtime.device)  # before an earlier run is overwritten
         self.detector = Detector(model, description, runtime)
 
         optimizer = build_optimizer(cfg.optimizer, model)

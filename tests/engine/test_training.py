@@ -107,7 +107,7 @@ def test_training_stops_when_patience_runs_out(trainer):
     assert Checkpoint.load(run.folder.best).training["iteration"] == 0
 
 
-def test_a_run_is_never_replaced_unasked_or_by_one_that_cannot_start(trainer, scenes):
+def test_a_run_is_never_replaced_unasked_or_by_one_that_cannot_start(trainer, scenes, monkeypatch):
     folder = trainer("train.max_iter=1").folder
     (folder.path / "notes.txt").write_text("mine")
     folder.final.write_text("old")
@@ -117,6 +117,9 @@ def test_a_run_is_never_replaced_unasked_or_by_one_that_cannot_start(trainer, sc
         trainer("train.init_checkpoint=absent.pth", overwrite=True)
     with pytest.raises(UserError, match="would delete"):
         trainer(f"train.init_checkpoint={folder.final}", overwrite=True)
+    monkeypatch.setenv("CXX", "absent")
+    with pytest.raises(UserError, match="Compiling needs"):
+        trainer("train.compile=true", overwrite=True)
     assert folder.final.read_text() == "old"
     trainer(overwrite=True)
     assert {path.name for path in folder.path.iterdir()} == {"config.yaml", "notes.txt"}
