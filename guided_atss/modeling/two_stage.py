@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from detectron2.modeling import META_ARCH_REGISTRY, ROIHeads
 from detectron2.modeling.roi_heads import FastRCNNOutputLayers
-from detectron2.structures import Instances
+from detectron2.structures import Boxes, Instances, pairwise_ioa, pairwise_iou
 from torch import Tensor
 
 from .dense import DenseOutput
@@ -42,8 +42,20 @@ class TwoStageDetector(Shell):
             proposals = as_proposals(output.detections, image_sizes(inputs))
         if self.roi_heads is None:
             return proposals, {}
-        targets = [item["instances"].to(self.device) for item in inputs] if self.training else None
+        if not self.training:
+            return self.roi_heads(None, output.features, proposals, None)
+        targets = [item["instances"].to(self.device) for item in inputs]
+        proposals = list(map(outside_crowds, proposals, targets, (item.get("crowd_boxes") for item in inputs)))
         return self.roi_heads(None, output.features, proposals, targets)
+
+
+def outside_crowds(proposals: Instances, objects: Instances, crowds: Tensor | None) -> Instances:
+    """Without the proposals that COCO's scoring would ignore: half inside a crowd, and on no labelled object."""
+    if crowds is None or not len(crowds):
+        return proposals
+    boxes = proposals.proposal_boxes
+    crowded = (pairwise_ioa(Boxes(crowds.to(boxes.device)), boxes) >= 0.5).any(0)
+    return proposals[~crowded | (pairwise_iou(objects.gt_boxes, boxes) >= 0.5).any(0)]
 
 
 class BoxPredictor(FastRCNNOutputLayers):

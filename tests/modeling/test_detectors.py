@@ -145,3 +145,29 @@ def test_the_quality_loss_by_hand():
     expected = -(0.3**2) * 0.5 * (math.log(0.8) + math.log(0.2)) - 0.2**2 * math.log(0.8)
     assert terms["loss_cls"].total.item() == pytest.approx(expected)
     assert (terms["loss_box_reg"].total, terms["loss_box_reg"].divisor) == (0.25, 0.5)
+
+
+def test_a_second_stage_trains_on_no_background_inside_a_crowd():
+    on_object, in_crowd, half_in, a_third_in = [0, 0, 10, 12], [20, 0, 30, 10], [30, 0, 50, 10], [30, 0, 60, 10]
+    proposals = Boxes(torch.tensor([on_object, in_crowd, half_in, a_third_in]))
+    item = random_input() | {
+        "instances": Instances((64, 96), gt_boxes=Boxes(torch.tensor([[0, 0, 10, 10]])), gt_classes=torch.tensor([1])),
+        "proposals": Instances((64, 96), proposal_boxes=proposals, objectness_logits=torch.zeros(4)),
+        "crowd_boxes": torch.tensor([[0.0, 0, 40, 40]]),
+    }
+    model, pooled = (
+        tiny_model(
+            guided("fast_rcnn"),
+        ),
+        [],
+    )
+    model.roi_heads.proposal_append_gt = False
+    model.roi_heads.box_pooler.register_forward_pre_hook(lambda _, arguments: pooled.extend(arguments[1][0].tensor))
+    losses_of(model, [item])
+    assert sorted(box.tolist() for box in pooled) == [on_object, a_third_in]
+
+
+@pytest.mark.parametrize("name", ["ga_faster_rcnn", "ga_cascade_rcnn"])
+def test_a_batch_that_is_all_crowd_has_no_loss(name):
+    item = random_input(objects=0) | {"crowd_boxes": torch.tensor([[0.0, 0, 96, 64]])}
+    assert {loss.item() for loss in losses_of(tiny_model(guided(name)), [item]).values()} == {0}
