@@ -1,6 +1,5 @@
 """A contact sheet: the quickest way to see that the boxes sit on their objects."""
 
-import colorsys
 import os
 import random
 from itertools import zip_longest
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageOps
 
+from guided_atss.colours import class_colour
 from guided_atss.data.dataset import Dataset
 from guided_atss.data.images import read_image
 from guided_atss.data.problems import Kind, printable
@@ -54,7 +54,7 @@ def _tile(record: dict, split: str, classes: list[str]) -> Image.Image:
     for annotation in record["annotations"]:
         x0, y0, x1, y1 = (value * scale for value in annotation["bbox"])
         index = annotation["category_id"]
-        colour = tuple(round(255 * value) for value in colorsys.hsv_to_rgb(index * 0.618 % 1, 0.65, 1))
+        colour = tuple(round(255 * value) for value in class_colour(index))
         label = printable(classes[index])[:40] + (" (ignored)" if annotation["iscrowd"] else "")
         corner = x0 + 1, max(0, y0 - 12)
         draw.rectangle((x0, y0, x1, y1), outline=colour, width=2)

@@ -1,8 +1,6 @@
 """Boxes and guided anchors drawn over a photo. Every picture is an RGB uint8 array."""
 
-import colorsys
 from collections.abc import Sequence
-from typing import Any
 
 import cv2
 import matplotlib
@@ -13,19 +11,14 @@ from detectron2.utils.visualizer import VisImage, Visualizer
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from torch.nn.functional import max_pool2d
 
+from ..colours import Colour, class_colour
 from ..data.problems import printable
-
-Colour = tuple[float, float, float]
+from ..modeling.guided_anchoring import LevelGuidance
 
 SMALLEST_PICTURE = 640  # the longer side: a smaller photo is enlarged, so that its labels can be read
 PANEL = 480  # the longer side of each photo in a picture that holds several
 MAX_LABELS = 100  # more would hide the photo
 WHITE = (1.0, 1.0, 1.0)
-
-
-def class_colour(index: int) -> Colour:
-    """Hues a golden angle apart, which keeps any run of classes distinct."""
-    return colorsys.hsv_to_rgb((0.33 + 0.382 * index) % 1, 0.85, 1)
 
 
 def plot_text(name: str, limit: int = 32) -> str:
@@ -110,7 +103,7 @@ def draw_detections(
     return canvas.picture()
 
 
-def draw_guidance(image_rgb: np.ndarray, guidance: Sequence[Any], *, max_anchors: int = 12) -> np.ndarray:
+def draw_guidance(image_rgb: np.ndarray, guidance: Sequence[LevelGuidance], *, max_anchors: int = 12) -> np.ndarray:
     """A panel per pyramid level: the location map over the photo, and the anchors at its strongest kept peaks."""
     panels, captions = [], []
     for level in guidance:

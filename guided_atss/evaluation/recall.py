@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from detectron2.structures import Boxes, Instances, pairwise_iou
 
+from ..modeling.guided_anchoring import LevelGuidance
 from .objects import pair_up
 
 Scores = dict[str, float | None]
@@ -47,7 +47,7 @@ def proposal_scores(counts: Counter[str]) -> Scores:
     return {name: percent(counts[f"{name} met"], counts[f"{name} cases"]) for name in RECALLS}
 
 
-def count_guidance(objects: Instances, guidance: Sequence[Any]) -> Counter[str]:
+def count_guidance(objects: Instances, guidance: Sequence[LevelGuidance]) -> Counter[str]:
     """What the location filter keeps, and the objects that only anchors which it drops would cover."""
     anchors = Boxes(torch.cat([level.anchors.reshape(-1, 4) for level in guidance]))
     kept = torch.cat([level.kept.flatten() for level in guidance])
