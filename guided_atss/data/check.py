@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from guided_atss.data.dataset import Dataset
-from guided_atss.data.decoding import decode_all
-from guided_atss.data.problems import Kind, Problem, describe, grouped, printable, raise_errors
-from guided_atss.data.sheet import contact_sheet
-from guided_atss.data.splits import role
+from .dataset import Dataset
+from .decoding import decode_all
+from .problems import Kind, Problem, describe, grouped, printable, raise_errors
+from .sheet import contact_sheet
+from .splits import role
 
 __all__ = ["Report", "check_dataset", "contact_sheet"]
 

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from guided_atss.data.files import Folder, read_bytes, stem
-from guided_atss.data.labels import Box, Sample, Split, bounds, class_name, number, stated_size, valid_mask
-from guided_atss.data.problems import Kind
-from guided_atss.data.splits import DEFAULT
-from guided_atss.errors import UserError
+from ..errors import UserError
+from .files import Folder, read_bytes, stem
+from .labels import Box, Sample, Split, bounds, class_name, number, stated_size, valid_mask
+from .problems import Kind
+from .splits import DEFAULT
 
 MAX_JSON_MIB = 2048
 

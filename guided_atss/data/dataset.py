@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
-from guided_atss.console import logger
-from guided_atss.data.labels import Split
-from guided_atss.data.layout import read_path
-from guided_atss.data.problems import Kind, Problem, raise_errors
-from guided_atss.data.splits import hold_out, in_order, role
-from guided_atss.errors import UserError, did_you_mean
+from ..console import logger
+from ..errors import UserError, did_you_mean
+from .labels import Split
+from .layout import read_path
+from .problems import Kind, Problem, raise_errors
+from .splits import hold_out, in_order, role
 
 
 @dataclass
@@ -141,7 +141,7 @@ def load_dataset(source: str | Path) -> Dataset:
         return _assemble(*read_path(path))
     if isinstance(source, Path) or os.sep in source:
         raise UserError(f"{source}: no such folder or file. Check the path.")
-    from guided_atss.data.registered import read_registered
+    from .registered import read_registered
 
     return _assemble([read_registered(name.strip()) for name in source.split(",")], [])
 

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from guided_atss.console import logger
-from guided_atss.data.images import read_image
-from guided_atss.errors import UserError
+from ..console import logger
+from ..errors import UserError
+from .images import read_image
 
 _CHUNK = 2000  # Images between two lines of progress.
 

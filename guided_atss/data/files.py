@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from urllib.parse import unquote
 
-from guided_atss.data.images import IMAGE_SUFFIXES
-from guided_atss.data.splits import DEFAULT, role, split_in
-from guided_atss.errors import UserError
+from ..errors import UserError
+from .images import IMAGE_SUFFIXES
+from .splits import DEFAULT, role, split_in
 
 MAX_FILES = 10_000_000
 MAX_LABEL_MIB = 16

@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from guided_atss.data.images import read_header
-from guided_atss.data.problems import Kind, Problem
-from guided_atss.errors import UserError
+from ..errors import UserError
+from .images import read_header
+from .problems import Kind, Problem
 
 XYXY_ABS = 0  # BoxMode.XYXY_ABS, without importing Detectron2.
 ROUNDING = 1.0  # Pixels that a box may overhang the image without being counted as clipped.

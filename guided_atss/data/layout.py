@@ -2,15 +2,15 @@
 
 import os
 
-from guided_atss.data.coco import read_coco
-from guided_atss.data.files import TYPE_FOLDERS, Folder, stem, suffix
-from guided_atss.data.labels import Split
-from guided_atss.data.problems import Kind, Problem, raise_errors
-from guided_atss.data.splits import role
-from guided_atss.data.voc import read_voc, voc_pairs
-from guided_atss.data.yolo import read_described, read_yolo, yolo_pairs
-from guided_atss.data.yolo_yaml import Description, read_description
-from guided_atss.errors import UserError
+from ..errors import UserError
+from .coco import read_coco
+from .files import TYPE_FOLDERS, Folder, stem, suffix
+from .labels import Split
+from .problems import Kind, Problem, raise_errors
+from .splits import role
+from .voc import read_voc, voc_pairs
+from .yolo import read_described, read_yolo, yolo_pairs
+from .yolo_yaml import Description, read_description
 
 _YAML = (".yaml", ".yml")
 

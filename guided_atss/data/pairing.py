@@ -6,11 +6,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 
-from guided_atss.data.files import Folder, read_lines, stem
-from guided_atss.data.labels import Sample, Split
-from guided_atss.data.problems import Kind, Problem
-from guided_atss.data.splits import DEFAULT
-from guided_atss.errors import UserError
+from ..errors import UserError
+from .files import Folder, read_lines, stem
+from .labels import Sample, Split
+from .problems import Kind, Problem
+from .splits import DEFAULT
 
 MAX_LIST_MIB = 512
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from enum import Enum
 from typing import NamedTuple
 
-from guided_atss.errors import UserError
+from ..errors import UserError
 
 
 class Kind(Enum):

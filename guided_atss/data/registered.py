@@ -6,10 +6,10 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets import register_coco_instances
 from detectron2.structures import BoxMode
 
-from guided_atss.data.coco import fill_split, read_json
-from guided_atss.data.labels import Box, Sample, Split, stated_size
-from guided_atss.data.problems import Kind
-from guided_atss.errors import UserError, did_you_mean
+from ..errors import UserError, did_you_mean
+from .coco import fill_split, read_json
+from .labels import Box, Sample, Split, stated_size
+from .problems import Kind
 
 
 def read_registered(name: str) -> Split:

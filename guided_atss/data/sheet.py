@@ -7,11 +7,11 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageOps
 
-from guided_atss.colours import class_colour
-from guided_atss.data.dataset import Dataset
-from guided_atss.data.images import read_image
-from guided_atss.data.problems import Kind, printable
-from guided_atss.errors import UserError
+from ..colours import class_colour
+from ..errors import UserError
+from .dataset import Dataset
+from .images import read_image
+from .problems import Kind, printable
 
 TILE, CAPTION, GAP, COLUMNS = 384, 18, 6, 4
 

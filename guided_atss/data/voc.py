@@ -6,11 +6,11 @@ from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException, ElementTree
 
-from guided_atss.data.files import Folder, parts, read_bytes, stem
-from guided_atss.data.labels import Box, Sample, Split, bounds, class_name, number, stated_size
-from guided_atss.data.pairing import Pairs, listed_images
-from guided_atss.data.splits import role
-from guided_atss.errors import UserError
+from ..errors import UserError
+from .files import Folder, parts, read_bytes, stem
+from .labels import Box, Sample, Split, bounds, class_name, number, stated_size
+from .pairing import Pairs, listed_images
+from .splits import role
 
 _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
 

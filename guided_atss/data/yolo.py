@@ -6,13 +6,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 
-from guided_atss.data.files import Folder, read_lines, stem
-from guided_atss.data.labels import Box, Sample, Split, bounds, class_name, number
-from guided_atss.data.pairing import Pairs, listed_images
-from guided_atss.data.problems import Kind
-from guided_atss.data.splits import role, split_in
-from guided_atss.data.yolo_yaml import Description
-from guided_atss.errors import UserError
+from ..errors import UserError
+from .files import Folder, read_lines, stem
+from .labels import Box, Sample, Split, bounds, class_name, number
+from .pairing import Pairs, listed_images
+from .problems import Kind
+from .splits import role, split_in
+from .yolo_yaml import Description
 
 MAX_CLASSES = 100_000
 

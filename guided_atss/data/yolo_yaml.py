@@ -6,10 +6,10 @@ from typing import Any
 
 import yaml  # type: ignore[import-untyped]
 
-from guided_atss.data.files import parts, read_bytes
-from guided_atss.data.labels import class_name
-from guided_atss.data.splits import role, split_in
-from guided_atss.errors import UserError
+from ..errors import UserError
+from .files import parts, read_bytes
+from .labels import class_name
+from .splits import role, split_in
 
 MAX_YAML_MIB = 1
 
