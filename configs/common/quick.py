@@ -1,10 +1,10 @@
 """The recipe for a few hundred or a few thousand of your own photos."""
 
-import torch
 from detectron2.config import LazyCall as L
 from detectron2.data.transforms import RandomFlip
 from fvcore.common.param_scheduler import CosineParamScheduler
 
+from guided_atss.engine.muon import Muon
 from guided_atss.engine.solver import parameter_groups
 
 data = dict(
@@ -17,8 +17,10 @@ data = dict(
     color_jitter=0.2,
     ignore_crowds=True,
 )
-optimizer = L(torch.optim.AdamW)(
-    params=L(parameter_groups)(backbone_lr_factor=0.2, decay_vectors=False), lr=1e-3, weight_decay=0.05, fused=True
+optimizer = L(Muon)(
+    params=L(parameter_groups)(backbone_lr_factor=0.2, decay_vectors=False, mark_hidden=True),
+    lr=2e-3,
+    weight_decay=0.05,
 )
 lr_multiplier = L(CosineParamScheduler)(start_value=1.0, end_value=0.02)
 train = dict(epochs=24, min_iter=500, reference_batch=8, warmup_iters=100, clip_norm=10.0, average_decay=0.998)

@@ -4,4 +4,3 @@ from .atss_R_18 import data, lr_multiplier, model, optimizer, train
 
 model.criterion.class_loss = "quality"
 model.head.centerness = False
-train.epochs = 36

@@ -1,6 +1,7 @@
 """The optimizer and its schedule, which follow the batch size."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,23 +16,33 @@ from .pretrained import BACKBONE
 
 WARMUP_START = 0.001
 MIN_PERIOD = 100  # steps between automatic validations and checkpoints
+OUTPUT_LAYER = re.compile(r"(cls_score|bbox_pred|centerness|objectness_logits|anchor_deltas|predictor)\.weight$")
+MIN_HIDDEN_WIDTH = 8  # outputs and inputs; a stem, a depthwise convolution and a guide's branches have fewer
 
 
-def parameter_groups(model: nn.Module, backbone_lr_factor: float = 1.0, decay_vectors: bool = True) -> list[dict]:
+def parameter_groups(
+    model: nn.Module, backbone_lr_factor: float = 1.0, decay_vectors: bool = True, mark_hidden: bool = False
+) -> list[dict]:
     """For ``optimizer.params``; the trainer supplies the model.
 
     Args:
         backbone_lr_factor: the pretrained network's rate, relative to that of the rest.
         decay_vectors: apply weight decay to biases and norms too, as both papers' references do.
+        mark_hidden: put the weights of hidden layers in groups of their own, for ``Muon``.
     """
-    groups: dict[tuple[float, bool], dict[str, Any]] = {}
+    groups: dict[tuple[float, bool, bool], dict[str, Any]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             factor = backbone_lr_factor if name.startswith(BACKBONE) else 1.0
             decays = decay_vectors or parameter.dim() > 1
-            options = {"params": [], "lr_factor": factor} | ({} if decays else {"weight_decay": 0.0})
-            groups.setdefault((factor, decays), options)["params"].append(parameter)
+            hidden = mark_hidden and _is_hidden(name, parameter)
+            options = {"params": [], "lr_factor": factor, "hidden": hidden} | ({} if decays else {"weight_decay": 0.0})
+            groups.setdefault((factor, decays, hidden), options)["params"].append(parameter)
     return list(groups.values())
+
+
+def _is_hidden(name: str, weight: nn.Parameter) -> bool:
+    return weight.dim() > 1 and min(weight.shape[:2]) >= MIN_HIDDEN_WIDTH and not OUTPUT_LAYER.search(name)
 
 
 def build_optimizer(node: DictConfig, model: nn.Module) -> torch.optim.Optimizer:

@@ -6,3 +6,4 @@ rows:
   - {name: GA-RetinaNet, config: guided_anchoring/ga_retinanet_R_50_FPN_1x, published: 36.9}
   - {name: Faster R-CNN, config: guided_anchoring/faster_rcnn_R_50_FPN_1x, published: 37.8}
   - {name: GA-Faster R-CNN, config: guided_anchoring/ga_faster_rcnn_R_50_FPN_1x, published: 39.6}
+  - {name: "GA-Faster R-CNN, quick recipe", config: quick/ga_faster_rcnn_R_18, matched: false}

@@ -1,0 +1,95 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import GUIDED_ATSS, guided, tiny_model
+
+from guided_atss.engine import muon
+from guided_atss.engine.muon import Muon, orthogonalize
+from guided_atss.engine.solver import parameter_groups
+
+
+@pytest.fixture(autouse=True, scope="module")
+def full_precision():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(muon, "has_bfloat16", lambda device: False)
+        yield
+
+
+def by_svd(tensor, rows):
+    """The same polynomial, on the singular values of one block at a time."""
+    blocks = []
+    for block in tensor.double().flatten(1).split(rows):
+        u, values, v = torch.linalg.svd(block, full_matrices=False)
+        values = values / values.norm()
+        for _ in range(5):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        blocks.append(u * values @ v * max(block.shape) ** 0.5)
+    return torch.cat(blocks).view(tensor.shape).float()
+
+
+BLOCKS = {(128, 16, 3, 3): 64, (64, 16, 3, 3): 64, (64, 144): 64, (96, 8, 1, 1): 32, (24, 10): 8, (9, 12): 1}
+
+
+@given(st.lists(st.sampled_from(list(BLOCKS)), min_size=1, max_size=4), st.integers(0, 99), st.booleans())
+def test_each_tensor_is_orthogonalized_as_if_alone(shapes, seed, channels_last):
+    torch.manual_seed(seed)
+    tensors = [torch.randn(shape) * 10.0**number for number, shape in enumerate(shapes, -2)]
+    tensors = [t.to(memory_format=torch.channels_last) if channels_last and t.dim() == 4 else t for t in tensors]
+    expected = [by_svd(tensor, BLOCKS[tuple(tensor.shape)]) for tensor in tensors]
+    torch.testing.assert_close(orthogonalize(tensors), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_weak_directions_are_raised_and_a_zero_gradient_stays_zero(monkeypatch, bfloat16):
+    monkeypatch.setattr(muon, "has_bfloat16", lambda device: bfloat16)
+    torch.manual_seed(0)
+    update, nothing = orthogonalize([torch.randn(16, 100) * torch.logspace(0, -1.5, 16)[:, None], torch.zeros(16, 100)])
+    values = torch.linalg.svdvals(update) / 100**0.5
+    assert 0.6 < values.min() < values.max() < 1.3 and not nothing.any()
+
+
+def test_steps_equal_pytorchs_muon_and_adamw():
+    torch.manual_seed(0)
+    ours = [torch.randn(32, 50), torch.randn(4, 8, 3, 3), torch.randn(7)]
+    theirs, start = [weight.clone() for weight in ours], ours[0].clone()
+    options = dict(lr=0.01, weight_decay=0.1)
+    optimizers = [
+        Muon([{"params": ours[:1], "hidden": True}, {"params": ours[1:]}], betas=[0.8, 0.9], **options),
+        torch.optim.Muon(theirs[:1], adjust_lr_fn="match_rms_adamw", **options),
+        torch.optim.AdamW(theirs[1:], betas=(0.8, 0.9), **options),
+    ]
+    for _ in range(5):
+        for weight, twin in zip(ours, theirs, strict=True):
+            weight.grad = torch.randn_like(weight)
+            twin.grad = weight.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours[1:], theirs[1:])
+    assert (ours[0] - theirs[0]).norm() < 0.02 * (theirs[0] - start).norm()  # PyTorch's rounds to bfloat16
+
+
+@pytest.mark.parametrize(
+    ("name", "outputs"),
+    [
+        (GUIDED_ATSS, ["cls_score", "bbox_pred", "centerness", "location.conv", "shape.conv"]),
+        (guided("retinanet"), ["cls_score", "bbox_pred"]),
+        (
+            guided("ga_mask_rcnn"),
+            ["cls_score", "bbox_pred", "location.conv", "shape.conv", "mask_head.predictor", "cls_adaption"],
+        ),
+    ],
+)
+def test_all_layers_but_the_outputs_are_hidden(name, outputs):
+    model = tiny_model(name)
+    groups = parameter_groups(model, mark_hidden=True)
+    hidden = {id(weight) for group in groups if group["hidden"] for weight in group["params"]}
+    endings = tuple(f"{layer}.{'offset_weight' if 'adaption' in layer else 'weight'}" for layer in outputs)
+    for key, weight in model.named_parameters():
+        assert (id(weight) in hidden) == (weight.requires_grad and weight.dim() > 1 and not key.endswith(endings)), key
+
+
+@pytest.mark.parametrize("options", [{"lr": -1}, {"momentum": 1.0}, {"betas": [0.9]}, {"betas": [0.9, 1.5]}])
+def test_impossible_options_are_refused(options):
+    with pytest.raises(ValueError, match="must be"):
+        Muon([torch.zeros(1)], **options)
