@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..ops.boxes import sizes
 from ..ops.pyramid import level_shapes
 from .anchors import AnchorGenerator, Anchors
 from .assigners import Assigner
@@ -59,12 +60,8 @@ class DenseStage(nn.Module):
             raise ValueError(f"a shape branch needs one base anchor per cell, not {anchor_generator.per_cell}")
         if head.cls_adaption is not None and not shaped:
             raise ValueError("feature adaption needs a guide with a shape branch; set the head's adaption to false")
-        self.in_features, self.anchor_generator, self.head, self.guide = (
-            list(in_features),
-            anchor_generator,
-            head,
-            guide,
-        )
+        self.in_features, self.anchor_generator = list(in_features), anchor_generator
+        self.head, self.guide = head, guide
         self.assigner, self.sampler, self.coder = assigner, sampler, coder
         self.criterion, self.selector, self.assign_base_anchors = criterion, selector, assign_base_anchors
 
@@ -80,6 +77,8 @@ class DenseStage(nn.Module):
         if self.guide is not None:
             guidance = self.guide(towers, base_anchors)
             anchors, shapes = guidance.anchors, guidance.shapes
+            if self.head.cls_adaption is not None and self.head.cls_adaption.aligned:
+                shapes = sizes(anchors.boxes) / anchors.strides[..., None]
             if gt is None:  # the location filter applies at inference only
                 kept = guidance.kept
                 anchors = anchors._replace(valid=anchors.spread(kept))

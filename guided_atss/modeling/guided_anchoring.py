@@ -48,6 +48,7 @@ class LocationBranch(nn.Module):
         ignore_ratio: the middle share that is not negative, on its own level and the two beside it.
         min_pixels: divide the loss as if a canvas had at least this area. An object has as many centre cells in a
             small image as in a large one, so dividing by the true area makes training on small images diverge.
+        detached: the loss trains this branch alone, and leaves the features to the detector's losses.
     """
 
     def __init__(
@@ -59,14 +60,15 @@ class LocationBranch(nn.Module):
         ignore_ratio: float = 0.5,
         loss_weight: float = 1.0,
         min_pixels: int = 384 * 384,
+        detached: bool = False,
     ) -> None:
         super().__init__()
         self.threshold, self.center_ratio, self.ignore_ratio = threshold, center_ratio, ignore_ratio
-        self.loss_weight, self.min_pixels = loss_weight, min_pixels
+        self.loss_weight, self.min_pixels, self.detached = loss_weight, min_pixels, detached
         self.conv = output_conv(channels, 1, 1, logit(0.01))
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
-        return flatten_levels([self.conv(level) for level in maps])[..., 0].float()
+        return flatten_levels([self.conv(level.detach() if self.detached else level) for level in maps])[..., 0].float()
 
     def loss(self, logits: Tensor, anchors: Anchors, gt: GroundTruth) -> Term:
         targets, weights = self.targets(anchors, gt)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -43,6 +44,7 @@ class DenseHead(nn.Module):
         box_bias: the deltas at the start of training.
         adaption: fit each tower's features to the guided anchors before the outputs.
         identity_adaption: the adaption starts by passing features through, rather than from random weights.
+        aligned_adaption: its taps lie on a grid over the anchor, and it has a norm. See ``FeatureAdaption``.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class DenseHead(nn.Module):
         box_bias: float = 0.0,
         adaption: bool = False,
         identity_adaption: bool = False,
+        aligned_adaption: bool = False,
     ) -> None:
         super().__init__()
         if kernel_size not in (1, 3):
@@ -68,10 +71,9 @@ class DenseHead(nn.Module):
         self.num_classes, self.kernel_size, self.per_cell = num_classes, kernel_size, anchor_generator.per_cell
         self.cls_tower = _tower(channels, depth, norm_groups)
         self.box_tower = None if shared_tower else _tower(channels, depth, norm_groups)
-        self.cls_adaption = FeatureAdaption(channels, identity=identity_adaption) if adaption else None
-        self.box_adaption = (
-            FeatureAdaption(channels, identity=identity_adaption) if adaption and not shared_tower else None
-        )
+        new_adaption = partial(FeatureAdaption, channels, identity=identity_adaption, aligned=aligned_adaption)
+        self.cls_adaption = new_adaption() if adaption else None
+        self.box_adaption = new_adaption() if adaption and not shared_tower else None
         self.cls_score = output_conv(channels, self.per_cell * num_classes, kernel_size, logit(prior))
         self.bbox_pred = output_conv(channels, self.per_cell * 4, kernel_size, box_bias)
         self.centerness = output_conv(channels, self.per_cell, kernel_size) if centerness else None
@@ -85,7 +87,7 @@ class DenseHead(nn.Module):
         """Predictions for all R anchors.
 
         Args:
-            shapes: ``(N, P, 2)`` raw anchor shapes, which drive the adaption.
+            shapes: ``(N, P, 2)`` anchor shapes, in the form that the adaption takes.
             needed: ``(N, P)``; predictions at other cells are left meaningless, which spares their adaption.
         """
         cls, box = towers

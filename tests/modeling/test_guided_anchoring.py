@@ -4,6 +4,7 @@ import pytest
 import torch
 from detectron2.utils.events import EventStorage
 from tiny import ATSS, GUIDED_ATSS, guided, random_input, tiny_model
+from torch.nn import functional as F
 
 from guided_atss.modeling import DenseHead
 from guided_atss.modeling.structures import Predictions
@@ -45,7 +46,7 @@ def test_sparse_training_gives_the_dense_losses_and_gradients(name):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", [guided("ga_rpn"), guided("ga_retinanet")])
+@pytest.mark.parametrize("name", [guided("ga_rpn"), guided("ga_retinanet"), GUIDED_ATSS])
 def test_sparse_inference_gives_the_dense_detections(name):
     results, inputs = [], [random_input(96, 128, seed=seed) for seed in range(2)]
     for model in sparse_and_dense(name):
@@ -92,8 +93,26 @@ def test_one_image_is_learned_with_each_box_loss(box_loss):
     assert iou(finest.anchors[4, 5], box) > 0.8  # the 32-pixel square has 0.55
 
 
+@pytest.mark.parametrize(("width", "height"), [(1, 1), (2, 1), (1, 3)])
+def test_aligned_adaption_is_a_convolution_dilated_to_a_third_of_the_anchor(width, height):
+    """Each anchor is 3 * width by 3 * height cells, on every level."""
+    model, seen = tiny_model(GUIDED_ATSS, lively=True), []
+    with torch.no_grad():
+        model.guide.shape.conv.weight.zero_()
+        model.guide.shape.conv.bias.copy_((torch.tensor([width, height]) * 3 / 8).log())
+    adaption = model.head.box_adaption
+    adaption.register_forward_hook(lambda _, given, adapted: seen.extend(zip(given[0], adapted, strict=True)))
+    model([random_input(160, 192)])
+    assert len(seen) == 5
+    for features, adapted in seen:
+        dilated = F.conv2d(features, adaption.weight, padding=(height, width), dilation=(height, width))
+        expected = F.layer_norm(dilated.movedim(1, -1), [16]).relu().movedim(-1, 1)
+        torch.testing.assert_close(adapted, expected, atol=1e-4, rtol=1e-4)
+
+
 def test_guided_atss_with_square_anchors_is_atss():
-    plain, combined = tiny_model(ATSS, lively=True), tiny_model(GUIDED_ATSS)
+    as_atss = "model.head.depth=4", "model.head.adaption=false", "model.coder.stds=[0.1,0.1,0.2,0.2]"
+    plain, combined = tiny_model(ATSS, lively=True), tiny_model(GUIDED_ATSS, *as_atss)
     combined.load_state_dict(plain.state_dict(), strict=False)
     torch.nn.init.zeros_(combined.guide.shape.conv.weight)
     inputs = [random_input(96, 128, 6)]
@@ -106,3 +125,11 @@ def test_only_guided_atss_trains_shapes_by_the_box_loss(name, reached):
     model = tiny_model(name)
     model([random_input()])["loss_box_reg"].backward()
     assert (model.guide.shape.conv.weight.grad is not None) == reached
+
+
+@pytest.mark.parametrize(("name", "reached"), [(GUIDED_ATSS, False), (guided("ga_retinanet"), True)])
+def test_the_location_loss_of_guided_atss_trains_no_shared_feature(name, reached):
+    model = tiny_model(name)
+    model([random_input()])["loss_location"].backward()
+    assert model.guide.location.conv.weight.grad.any()
+    assert (model.head.cls_tower[0].weight.grad is not None) == reached

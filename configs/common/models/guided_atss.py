@@ -1,9 +1,12 @@
+"""See projects/GuidedATSS for the reasons, and for what else was tried."""
+
 from .atss import model
 from .guide import guide
 
-# Shapes are learned at ATSS's positives, mostly from the box loss. See projects/GuidedATSS for what else was tried.
+# Shapes are learned at ATSS's positives, mostly from the box loss.
 guide.shape.update(assigner=None, sampler=None, end_to_end=True, loss_weight=0.1)
-guide.location.loss_weight = 0.1
+guide.location.detached = True
 
 model.update(guide=guide, assign_base_anchors=True)
-model.head.update(adaption=True, identity_adaption=True)
+model.head.update(depth=3, adaption=True, aligned_adaption=True)  # the adaption is each tower's fourth layer
+model.coder.stds = [0.25, 0.25, 0.2, 0.2]  # a shift counts in anchor sides, and a fitted anchor is small
