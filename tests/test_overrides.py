@@ -28,6 +28,7 @@ def settings(*overrides, name=ATSS):
         ("data.size=100000", "from 32 to 16384"),
         ("data.batch_size=2.5", "Give int"),
         ("optimizer.lr=[", "Cannot read"),
+        ("+model.coder.stds.x=1", "Cannot read"),
     ],
 )
 def test_a_mistake_is_named(override, message):
@@ -49,6 +50,11 @@ def test_values_lists_and_arguments_that_the_config_leaves_out():
     )
     assert (cfg.optimizer.lr, cfg.model.coder.stds[2], cfg.model.head.anchor_generator.ratios) == (0.001, 0.5, [0.5, 2])
     assert (cfg.model.assigner.match_every_object, cfg.train.clip_norm, cfg.note.by) == (True, None, "me")
+
+
+def test_a_misspelt_class_is_named():
+    with pytest.raises(UserError, match="Adamw' cannot be imported"):
+        load_config(ATSS, ["optimizer._target_=torch.optim.Adamw", "optimizer.lr=1"])
 
 
 def test_a_typo_in_a_config_file_is_refused(tmp_path):

@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
 from ..config.loading import load_config
-from ..config.overrides import apply_overrides
+from ..config.overrides import apply_overrides, target_of, typed
 from ..config.settings import DataSettings, read_settings
 from ..console import logger
 from ..engine.checkpoint import Checkpoint
@@ -36,7 +36,7 @@ def import_mmdet(checkpoint: Path, config: str, output: Path, overrides: Sequenc
     try:
         adjustments = _adjustments(cfg, stored.config)
     except Unsupported as reason:
-        if not set(CONVENTIONS) <= {override.partition("=")[0] for override in overrides}:
+        if not all(typed(overrides, key) for key in CONVENTIONS):
             raise UserError(
                 f"{checkpoint}: {reason}. To import it all the same, as {config} describes it, give "
                 f"{', '.join(CONVENTIONS)} as key=value."
@@ -68,6 +68,8 @@ def _adjustments(cfg: DictConfig, text: str) -> list[str]:
     if _outline(cfg.model) != _outline(load_config(family).model):
         raise UserError(f"The checkpoint holds another kind of model than the config. Give --config {family}.")
     changed = {key: value for key, value in values.items() if value != _current(cfg, key)}
+    if "data.size" in changed:  # alone, it would take the cap along
+        changed["data.max_size"] = values["data.max_size"]
     return [
         f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
         for key, value in changed.items()
@@ -88,7 +90,7 @@ def _outline(model: DictConfig) -> list[Any]:
         stage.get("guide"),
         stage.get("coder"),
     )
-    return [*(part and part.get("_target_") for part in parts), OmegaConf.select(stage, "head.centerness")]
+    return [*(part and target_of(part) for part in parts), OmegaConf.select(stage, "head.centerness")]
 
 
 def _current(cfg: DictConfig, key: str) -> Any:
@@ -97,7 +99,7 @@ def _current(cfg: DictConfig, key: str) -> Any:
     node = OmegaConf.select(cfg, path)
     if node is None or name in node:
         return OmegaConf.select(cfg, key)
-    return getattr(inspect.signature(node._target_).parameters.get(name), "default", None)
+    return getattr(inspect.signature(target_of(node)).parameters.get(name), "default", None)
 
 
 def _classes(model: DictConfig, names: list[str]) -> tuple[list[str], list[int]]:

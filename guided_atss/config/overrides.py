@@ -37,7 +37,7 @@ def apply_overrides(cfg: DictConfig, overrides: Iterable[str]) -> None:
             raise UserError(f"The config has no key '{key}'.{did_you_mean(key, known)}")
         try:
             OmegaConf.update(cfg, key, _parse(key, text, known.get(key)), merge=False)
-        except (OmegaConfBaseException, yaml.YAMLError):
+        except (OmegaConfBaseException, ValueError, yaml.YAMLError):
             raise UserError(f"Cannot read '{override}'. Write numbers, true, false, null, text or [a,b].") from None
     if before and not typed(overrides, "data.max_size"):
         cfg.data.max_size = min(MAX_SIZE, round(before.max_size * read_settings(DataSettings, cfg).size / before.size))
@@ -45,6 +45,15 @@ def apply_overrides(cfg: DictConfig, overrides: Iterable[str]) -> None:
 
 def typed(overrides: Iterable[str], key: str) -> bool:
     return any(override.removeprefix("+").startswith(f"{key}=") for override in overrides)
+
+
+def target_of(node: DictConfig) -> Any:
+    """What a node builds. A YAML config and an override give it by name."""
+    target = node.get("_target_")
+    try:
+        return locate(target) if isinstance(target, str) else target
+    except ImportError:
+        raise UserError(f"The _target_ '{target}' cannot be imported. Give its module and name.") from None
 
 
 def literal(text: str) -> str:
@@ -69,7 +78,7 @@ def _parse(key: str, text: str, current: Any) -> Any:
 def _keys(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every key that may be set, with its present value or its default."""
     if isinstance(node, DictConfig) and "_target_" in node:
-        target = locate(node._target_) if isinstance(node._target_, str) else node._target_
+        target = target_of(node)
         for base in getattr(target, "__mro__", [target]):
             parameters = inspect.signature(base).parameters.values()
             for parameter in parameters:

@@ -81,6 +81,9 @@ def _pipeline(steps: list[Section], normalises: bool) -> Values:
             raise step.refusal("keep_ratio")
         if kind in ("Resize", "MultiScaleFlipAug") and (key := step.spelling("scale", "img_scale")) in step:
             values["data.size"], values["data.max_size"] = sorted(step.numbers(key, count=2))
+        if kind in ("Resize", *older):
+            step.require(interpolation="bilinear", pad_to_square=False)
+            step.finish("backend", "bbox_clip_border", "clip_object_border", "flip_direction")
     return values
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from detectron2.config import LazyConfig
 from detectron2.data import MetadataCatalog
 from hypothesis import given
 from hypothesis import strategies as st
@@ -144,6 +145,17 @@ def test_overrides_have_the_last_word(tmp_path):
     assert (description.model["guide"]["location"]["threshold"], description.size) == (0.2, 99)
 
 
+def test_another_shorter_side_leaves_the_cap(atss):
+    atss.rewrite("348,", "1333,")
+    described = atss.imported().description
+    assert (described.size, described.max_size) == (252, 1333)
+
+
+def test_a_config_saved_as_yaml_serves_too(atss, tmp_path):
+    LazyConfig.save(load_config(atss.pair.ours), str(tmp_path / "saved.yaml"))
+    atss.assert_same_detections(atss.imported(config=tmp_path / "saved.yaml"))
+
+
 def test_changed_settings_are_taken(atss):
     atss.rewrite("max_per_img=100", "max_per_img=7")
     atss.detections = atss.detections[:7]
@@ -160,6 +172,8 @@ def test_changed_settings_are_taken(atss):
         ("type='AnchorGenerator'", "type='LegacyAnchorGenerator'", "anchor_generator.type"),
         ("type='ATSSHead'", "type='GFLHead'", "bbox_head.type"),
         ("keep_ratio=True", "keep_ratio=False", "keep_ratio"),
+        ("keep_ratio=True", "keep_ratio=True, interpolation='nearest'", "interpolation"),
+        ("keep_ratio=True", "keep_ratio=True, scale_factor=2.0", "scale_factor"),
         ("pad_size_divisor=32", "pad_size_divisor=128", "pad_size_divisor"),
         ("style='pytorch'", "style=choose()", "backbone.style"),
         ("max_per_img=100", "max_per_img='${oc.env:HOME}'", "max_per_img"),
