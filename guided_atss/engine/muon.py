@@ -6,7 +6,7 @@ ResNet's widest layers, and lets the blocks of many layers share each matrix pro
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -44,11 +44,14 @@ class Muon(torch.optim.Optimizer):
         super().__init__(params, options | dict(hidden=False, fused=True))  # "fused" loads step counts to the device
 
     @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
         for group in self.param_groups:
             if weights := [weight for weight in group["params"] if weight.grad is not None]:
                 update = self._muon if group["hidden"] else self._adamw
                 update(weights, [weight.grad for weight in weights], group)
+        return loss
 
     def _muon(self, weights: list[Tensor], gradients: list[Tensor], group: dict[str, Any]) -> None:
         means = self._kept("exp_avg", weights)

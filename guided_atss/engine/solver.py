@@ -42,7 +42,8 @@ def parameter_groups(
 
 
 def _is_hidden(name: str, weight: nn.Parameter) -> bool:
-    return weight.dim() > 1 and min(weight.shape[:2]) >= MIN_HIDDEN_WIDTH and not OUTPUT_LAYER.search(name)
+    matrix = name.endswith("weight") and weight.dim() > 1  # a table of biases or positions is none
+    return matrix and min(weight.shape[:2]) >= MIN_HIDDEN_WIDTH and not OUTPUT_LAYER.search(name)
 
 
 def build_optimizer(node: DictConfig, model: nn.Module) -> torch.optim.Optimizer:

@@ -1,4 +1,4 @@
-"""One optimizer step, which never waits for the device."""
+"""One optimizer step, which waits for the device only in float16, and then only if the optimizer is not fused."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext

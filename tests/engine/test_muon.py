@@ -1,5 +1,7 @@
 import pytest
 import torch
+from detectron2.config import get_cfg
+from detectron2.solver.build import maybe_add_gradient_clipping
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import GUIDED_ATSS, guided, tiny_model
@@ -87,6 +89,21 @@ def test_all_layers_but_the_outputs_are_hidden(name, outputs):
     endings = tuple(f"{layer}.{'offset_weight' if 'adaption' in layer else 'weight'}" for layer in outputs)
     for key, weight in model.named_parameters():
         assert (id(weight) in hidden) == (weight.requires_grad and weight.dim() > 1 and not key.endswith(endings)), key
+
+
+def test_detectron2_can_wrap_it_and_a_closure_gives_the_loss():
+    cfg = get_cfg()
+    cfg.SOLVER.CLIP_GRADIENTS.ENABLED = True
+    weight = torch.ones(8, 8, requires_grad=True)
+
+    def closure():
+        (loss := weight.sum()).backward()
+        return loss
+
+    assert Muon([weight]).step(closure) == 64
+    after_one = weight.sum()
+    maybe_add_gradient_clipping(cfg, Muon)([{"params": [weight], "hidden": True}]).step()
+    assert weight.sum() < after_one < 64
 
 
 @pytest.mark.parametrize("options", [{"lr": -1}, {"momentum": 1.0}, {"betas": [0.9]}, {"betas": [0.9, 1.5]}])
