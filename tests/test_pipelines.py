@@ -58,6 +58,7 @@ def test_a_detector(run_train_net, scenes, tmp_path, name, task):
 
 def test_overwriting_removes_the_old_report_and_none_of_the_users_files(run_train_net, tmp_path):
     run_train_net(ATSS, tmp_path, "model.selector.score_threshold=0.0")
+    run_train_net(ATSS, tmp_path, "--eval-only", "model.selector.score_threshold=0.0")
     report = tmp_path / "report"
     assert (report / "worst_images.png").exists()
     mine = {"notes.txt", "detections_best.jpg", "thresholds.xlsx"}
@@ -65,6 +66,27 @@ def test_overwriting_removes_the_old_report_and_none_of_the_users_files(run_trai
         (report / name).write_text("mine")
     run_train_net(guided("rpn"), tmp_path, "--overwrite")  # whose report is four pictures
     assert {path.name for path in report.iterdir()} == mine | {f"detections_{number}.jpg" for number in (1, 2, 3, 4)}
+    assert not (tmp_path / "eval").exists()
+
+
+def test_a_report_alone_is_no_run(run_train_net, tmp_path):
+    (tmp_path / "report").mkdir()
+    (tmp_path / "report/confusion_matrix.png").write_text("mine")
+    with pytest.raises(UserError, match="no run to resume"):
+        run_train_net(ATSS, tmp_path, "--resume")
+
+
+def test_the_config_of_a_copied_run_does_not_act_on_the_original(run_train_net, tmp_path, monkeypatch):
+    run_train_net(guided("rpn"), tmp_path / "run")
+    config = shutil.copytree(tmp_path / "run", tmp_path / "copy") / "config.yaml"
+    for flag in "--overwrite", "--resume":
+        with pytest.raises(SystemExit, match="Say which is meant"):
+            command("train", config, flag)
+    monkeypatch.setattr(sys, "argv", ["train_net.py", "--config-file", str(config), "--eval-only"])
+    with pytest.raises(UserError, match="Say which is meant"):
+        train_net.main()
+    command("train", tmp_path / "run/config.yaml", "--resume", "train.max_iter=3")
+    assert Checkpoint.load(tmp_path / "run/model_final.pth").training["iteration"] == 2
 
 
 def test_proposals_then_fast_rcnn_then_fine_tuning(run_train_net, scenes, tmp_path):

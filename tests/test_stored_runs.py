@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny import random_input
+from tiny import random_input, tiny_model
 
 from guided_atss import Predictor
 from guided_atss.cli import main
@@ -29,3 +29,13 @@ def test_a_stored_run_predicts_and_resumes(name, scenes, tmp_path):
     config = str(tmp_path / "config.yaml")
     main(["train", config, f"--data={scenes}", f"--output={tmp_path}", "--resume", "train.max_iter=9"])
     assert Checkpoint.load(final).training["iteration"] == 8
+
+
+def test_the_changelogs_overrides_restore_the_older_guided_atss(tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("stored") / "guided_atss_R_18.zip", tmp_path)
+    stored = Checkpoint.load(tmp_path / "model_final.pth")
+    listed = (Path(__file__).parents[1] / "CHANGELOG.md").read_text().partition("```text")[2].partition("```")[0]
+    shrunk = "model.backbone.bottom_up.width=2", "model.backbone.out_channels=8", "model.head.depth=1"
+    model = tiny_model("quick/guided_atss_R_18", *listed.split(), *shrunk)
+    model.load_state_dict(stored.weights)
+    torch.testing.assert_close(model([random_input()]), stored.build().train()([random_input()]))

@@ -66,5 +66,5 @@ def evaluate_config(cfg: DictConfig, overrides: Sequence[str] = ()) -> dict[str,
     description = Description.of(cfg.model, data, names.classes, names.category_ids)
     checkpoint = Checkpoint(description, weights, trained.training if trained else {})
     return evaluate(
-        checkpoint, data, device=settings.device, precision=settings.precision, output_dir=folder.path / "eval"
+        checkpoint, data, device=settings.device, precision=settings.precision, output_dir=folder.evaluation
     )

@@ -13,7 +13,7 @@ from .pickles import read_pickle
 
 
 def proposal_file(folder: str | Path, split: str) -> Path:
-    return Path(folder, f"{quote(split, safe='')}.pkl")
+    return Path(folder, f"{quote(split, safe='')}.pkl").expanduser()
 
 
 def write_proposals(path: Path, found: Iterable[tuple[dict, Instances]]) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from ..errors import UserError
 
 REPORT_FILES = (
+    "coco_instances_results.json",
     "confusion_matrix.csv",
     "confusion_matrix.png",
     "detections_[1-8].jpg",
@@ -24,6 +25,7 @@ class RunFolder:
         self.config, self.metrics = self.path / "config.yaml", self.path / "metrics.json"
         self.log, self.scores = self.path / "log.txt", self.path / "scores.json"
         self.curves, self.report = self.path / "training.png", self.path / "report"
+        self.evaluation = self.path / "eval"
 
     @property
     def resume_point(self) -> Path | None:
@@ -33,11 +35,8 @@ class RunFolder:
         """Refuse to train here unless that loses nothing unasked."""
         if resume and overwrite:
             raise UserError("Give either --resume or --overwrite, not both.")
-        if (
-            data_source
-            and Path(data_source).is_dir()
-            and self.path.resolve().is_relative_to(Path(data_source).resolve())
-        ):
+        data = Path(data_source).expanduser().resolve() if data_source else None
+        if data and data.is_dir() and self.path.resolve().is_relative_to(data):
             raise UserError(f"{self.path} is inside the data folder {data_source}. Choose an --output outside it.")
         started = any(path.exists() for path in self._own_files())
         if resume and not started:
@@ -51,12 +50,23 @@ class RunFolder:
 
     def clear(self) -> None:
         """Delete what an earlier run wrote, and nothing else."""
+        for folder in (self.report, self.evaluation) if self.config.exists() else ():
+            for path in [path for pattern in REPORT_FILES for path in folder.glob(pattern)]:
+                path.unlink()
+            with suppress(OSError):  # it may hold the user's files too
+                folder.rmdir()
         for path in self._own_files():
             path.unlink(missing_ok=True)
-        with suppress(OSError):  # it may hold the user's files too
-            self.report.rmdir()
+
+    def refuse_config_of_another(self, config: str | Path) -> None:
+        """A run's config still names the folder that it ran in after the run is copied or moved."""
+        home = RunFolder(Path(config).parent)
+        if Path(config).name == home.config.name and home.resume_point and home.path.resolve() != self.path.resolve():
+            raise UserError(
+                f"{config} lies in the run {home.path}, but names the folder {self.path}. "
+                "Say which is meant, with --output or train.output_dir."
+            )
 
     def _own_files(self) -> list[Path]:
         named = [self.best, self.final, self.last, self.config, self.metrics, self.scores, self.curves]
-        report = [path for pattern in REPORT_FILES for path in self.report.glob(pattern)]
-        return [*named, *self.path.glob("events.out.tfevents.*"), *report]
+        return [*named, *self.path.glob("events.out.tfevents.*")]
