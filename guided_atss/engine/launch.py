@@ -76,4 +76,6 @@ def _join(
     warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # from Detectron2's gather
     with exit_on_user_error():
         main()
-    distributed.destroy_process_group()  # not after an error, when it could wait for the others for ever
+    # Not after an error, when these could wait for the others for ever.
+    distributed.barrier()  # Gloo can abort a process that exits straight after a gather, which would stop the rest
+    distributed.destroy_process_group()

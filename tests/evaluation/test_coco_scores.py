@@ -132,6 +132,7 @@ def score_on_rank(rank, folder, records, outputs):
     share = slice(0, 3) if rank else slice(2, 4)  # one image is seen twice, as under a padded sampler
     evaluator.process(records[share], outputs[share])
     (folder / f"{rank}.json").write_text(json.dumps(evaluator.evaluate()))
+    torch.distributed.barrier()  # Gloo can abort a process that exits straight after a gather
     torch.distributed.destroy_process_group()
 
 
