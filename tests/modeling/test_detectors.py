@@ -33,7 +33,8 @@ def found_by(model, inputs):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_detections_do_not_depend_on_the_batch(name):
-    model = tiny_model(name, *["model.head.box_bias=2.0"] * (name == FCOS), lively=True)
+    to_find_something = {FCOS: ["model.head.box_bias=2.0"], GUIDED_ATSS: ["model.head.prior=0.05"]}
+    model = tiny_model(name, *to_find_something.get(name, []), lively=True)
     inputs = [random_input(*size, seed=seed) for seed, size in enumerate([(64, 96), (128, 50), (40, 70), (64, 96)])]
     together = found_by(model, inputs)
     assert all(len(next(iter(found.values()))) for found in together)
