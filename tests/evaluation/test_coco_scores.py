@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -132,8 +133,8 @@ def score_on_rank(rank, folder, records, outputs):
     share = slice(0, 3) if rank else slice(2, 4)  # one image is seen twice, as under a padded sampler
     evaluator.process(records[share], outputs[share])
     (folder / f"{rank}.json").write_text(json.dumps(evaluator.evaluate()))
-    torch.distributed.barrier()  # Gloo can abort a process that exits straight after a gather
-    torch.distributed.destroy_process_group()
+    torch.distributed.barrier()
+    os._exit(0)  # Gloo's threads can abort an interpreter that shuts down straight after a collective
 
 
 def test_two_ranks_score_as_one(tmp_path):
