@@ -9,7 +9,6 @@ from detectron2.engine import default_argument_parser
 from guided_atss.commands.evaluate import evaluate_config
 from guided_atss.commands.train import train
 from guided_atss.config.loading import load_config
-from guided_atss.config.overrides import typed
 from guided_atss.console import show_messages
 from guided_atss.engine.launch import launch
 from guided_atss.engine.run_folder import RunFolder
@@ -33,8 +32,8 @@ def parse_args() -> tuple[argparse.Namespace, list[str]]:
 def main() -> None:
     args, overrides = parse_args()
     cfg = load_config(args.config_file, overrides)
-    if (args.resume or args.overwrite or args.eval_only) and not typed(overrides, "train.output_dir"):
-        RunFolder(cfg.train.output_dir).refuse_config_of_another(args.config_file)
+    if args.resume or args.overwrite or args.eval_only:
+        RunFolder(cfg.train.output_dir).refuse_config_of_another(args.config_file, overrides)
     job = (
         partial(evaluate_config, cfg, overrides)
         if args.eval_only

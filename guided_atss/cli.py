@@ -150,7 +150,6 @@ def _train(args: Arguments) -> None:
     """Train a config on a data set."""
     from .commands.train import train
     from .config.loading import load_config
-    from .config.overrides import typed
     from .engine.launch import launch
     from .engine.run_folder import RunFolder
 
@@ -166,8 +165,8 @@ def _train(args: Arguments) -> None:
         flags |= {"train.epochs": args.epochs, "train.min_iter": 0, "train.max_iter": "null"}
     overrides = [f"{key}={value}" for key, value in flags.items() if value is not None] + args.overrides
     cfg = load_config(args.config, overrides)
-    if (args.resume or args.overwrite) and not typed(overrides, "train.output_dir"):
-        RunFolder(cfg.train.output_dir).refuse_config_of_another(args.config)
+    if args.resume or args.overwrite:
+        RunFolder(cfg.train.output_dir).refuse_config_of_another(args.config, overrides)
     launch(partial(train, cfg, args.resume, args.overwrite, overrides), cfg.train.device, args.num_gpus)
 
 

@@ -1,8 +1,10 @@
 """The files of a training run."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from ..config.overrides import typed
 from ..errors import UserError
 
 REPORT_FILES = (
@@ -58,8 +60,10 @@ class RunFolder:
         for path in self._own_files():
             path.unlink(missing_ok=True)
 
-    def refuse_config_of_another(self, config: str | Path) -> None:
+    def refuse_config_of_another(self, config: str | Path, overrides: Iterable[str]) -> None:
         """A run's config still names the folder that it ran in after the run is copied or moved."""
+        if typed(overrides, "train.output_dir"):
+            return
         home = RunFolder(Path(config).parent)
         if Path(config).name == home.config.name and home.resume_point and home.path.resolve() != self.path.resolve():
             raise UserError(
