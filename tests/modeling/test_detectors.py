@@ -156,12 +156,7 @@ def test_a_second_stage_trains_on_no_background_inside_a_crowd():
         "proposals": Instances((64, 96), proposal_boxes=proposals, objectness_logits=torch.zeros(4)),
         "crowd_boxes": torch.tensor([[0.0, 0, 40, 40]]),
     }
-    model, pooled = (
-        tiny_model(
-            guided("fast_rcnn"),
-        ),
-        [],
-    )
+    model, pooled = tiny_model(guided("fast_rcnn")), []
     model.roi_heads.proposal_append_gt = False
     model.roi_heads.box_pooler.register_forward_pre_hook(lambda _, arguments: pooled.extend(arguments[1][0].tensor))
     losses_of(model, [item])
