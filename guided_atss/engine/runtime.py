@@ -59,7 +59,8 @@ def has_bfloat16(device: torch.device) -> bool:
     """In hardware: emulated, it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+    allowed = torch.ops.mkldnn._is_mkldnn_bf16_supported()  # false under ONEDNN_MAX_CPU_ISA=AVX2
+    return allowed and torch.cpu._is_avx512_bf16_supported()
 
 
 def _fastest_dtype(device: torch.device) -> torch.dtype:
