@@ -9,10 +9,10 @@ from detectron2.engine import default_argument_parser
 from guided_atss.commands.evaluate import evaluate_config
 from guided_atss.commands.train import train
 from guided_atss.config.loading import load_config
-from guided_atss.console import show_messages
 from guided_atss.engine.launch import launch
 from guided_atss.engine.run_folder import RunFolder
-from guided_atss.errors import exit_on_user_error
+from guided_atss.utils.console import show_messages
+from guided_atss.utils.errors import exit_on_user_error
 
 
 def parse_args() -> tuple[argparse.Namespace, list[str]]:

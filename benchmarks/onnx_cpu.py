@@ -17,14 +17,14 @@ import numpy as np
 import torch
 
 from guided_atss import Predictor, load_config
+from guided_atss.checkpoint.file import Checkpoint
+from guided_atss.checkpoint.spec import ModelSpec
 from guided_atss.commands.export import export
 from guided_atss.config.settings import DataSettings, read_settings
 from guided_atss.data.images import read_image
 from guided_atss.data.inputs import resize
 from guided_atss.data.scenes import write_scenes
-from guided_atss.engine.checkpoint import Checkpoint
-from guided_atss.engine.description import Description
-from guided_atss.interop.onnx_check import open_session, run_onnx
+from guided_atss.interop.onnx.verify import open_session, run_onnx
 
 CLASSES = 80
 
@@ -33,9 +33,9 @@ def checkpoint_of(name: str) -> Checkpoint:
     if name.endswith(".pth"):
         return Checkpoint.load(name)
     cfg, ids = load_config(name), list(range(CLASSES))
-    description = Description.of(cfg.model, read_settings(DataSettings, cfg), list(map(str, ids)), ids)
+    spec = ModelSpec.of(cfg.model, read_settings(DataSettings, cfg), list(map(str, ids)), ids)
     torch.manual_seed(0)
-    return Checkpoint(description, description.build().state_dict())
+    return Checkpoint(spec, spec.build().state_dict())
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -47,7 +47,7 @@ def seconds(work: Callable[[], object]) -> float:
 def compare(checkpoint: Checkpoint, photo: np.ndarray, folder: Path, repeats: int) -> str:
     checkpoint.save(folder / "model.pth")
     export(checkpoint, folder / "model.onnx")
-    size = checkpoint.description.preprocessor.input_size(*photo.shape[:2])
+    size = checkpoint.spec.preprocessor.input_size(*photo.shape[:2])
     rgb = resize(torch.from_numpy(photo).permute(2, 0, 1), size).permute(1, 2, 0).contiguous().numpy()
     bgr = rgb[:, :, ::-1].copy()
     predictor = Predictor(folder / "model.pth", device="cpu", precision="float32")
@@ -77,7 +77,7 @@ def main() -> None:
             checkpoint = checkpoint_of(name)
             if args.size:
                 sizes = [f"data.size={args.size}", f"data.max_size={2 * args.size}"]
-                checkpoint.description = checkpoint.description.overridden(sizes)
+                checkpoint.spec = checkpoint.spec.overridden(sizes)
             print(f"| {name} | {compare(checkpoint, photo, folder, args.repeats)} |", flush=True)
 
 

@@ -15,10 +15,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from guided_atss import Predictor
+from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.commands.predict import predict
 from guided_atss.data.inputs import to_device
 from guided_atss.data.scenes import write_scenes
-from guided_atss.engine.checkpoint import Checkpoint
 
 DISTINCT = 64  # scenes; the other files are links to them
 
@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--pictures", action="store_true", help="draw them too")
     parser.add_argument("--device", default="auto")
     args = parser.parse_args()
-    size = Checkpoint.load(args.checkpoint).description.size
+    size = Checkpoint.load(args.checkpoint).spec.size
 
     print("| Run | Files | Wall s | CPU s | Files per wall s | Files per CPU s | Peak MiB |\n|" + "---|" * 7)
     with tempfile.TemporaryDirectory() as temporary:

@@ -12,11 +12,11 @@ if find_spec("detectron2") is None:
 
 # Imported on first use: PyTorch takes seconds to load, and `guided-atss --help` should not.
 _EXPORTS = {
-    "Predictor": "engine.predictor",
+    "Predictor": "inference.predictor",
     "Trainer": "engine.trainer",
-    "UserError": "errors",
+    "UserError": "utils.errors",
     "add_guided_atss_config": "config.yacs",
-    "allow": "engine.description",
+    "allow": "checkpoint.spec",
     "load_config": "config.loading",
 }
 __all__ = list(_EXPORTS)

@@ -8,11 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .errors import exit_on_user_error
+from .utils.errors import exit_on_user_error
 
 if TYPE_CHECKING:
+    from .checkpoint.file import Checkpoint
     from .config.settings import DataSettings
-    from .engine.checkpoint import Checkpoint
 
 Arguments = argparse.Namespace
 SKIP_HELP = "leave out the images that `guided-atss check` refuses, rather than stop"
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not argv or argv[0] not in commands:
         parser.parse_args(argv)  # prints the help or the mistake, and exits
     args = commands[argv[0]].parse_intermixed_args(argv[1:])
-    from .console import show_messages
+    from .utils.console import show_messages
 
     show_messages()
     with exit_on_user_error():
@@ -182,7 +182,7 @@ def _eval(args: Arguments) -> None:
 def _predict(args: Arguments) -> None:
     """Detect in images, folders and videos."""
     from .commands.predict import predict
-    from .engine.predictor import Predictor
+    from .inference.predictor import Predictor
 
     options = {key: getattr(args, key) for key in ("device", "threshold", "precision", "proposals_from")}
     predictor = Predictor(args.checkpoint, **options)
@@ -211,10 +211,10 @@ def _import_mmdet(args: Arguments) -> None:
 
 
 def _checkpoint(args: Arguments) -> "Checkpoint":
-    from .engine.checkpoint import Checkpoint
+    from .checkpoint.file import Checkpoint
 
     checkpoint = Checkpoint.load(args.checkpoint)
-    checkpoint.description = checkpoint.description.overridden(args.overrides)
+    checkpoint.spec = checkpoint.spec.overridden(args.overrides)
     return checkpoint
 
 
@@ -223,5 +223,5 @@ def _checkpoint_and_data(args: Arguments) -> tuple["Checkpoint", "DataSettings"]
 
     checkpoint = _checkpoint(args)
     data = DataSettings(args.data, val_split=args.split, skip_bad_images=args.skip_bad_images)
-    data.size, data.max_size = checkpoint.description.size, checkpoint.description.max_size
+    data.size, data.max_size = checkpoint.spec.size, checkpoint.spec.max_size
     return checkpoint, data

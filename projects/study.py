@@ -17,16 +17,16 @@ from omegaconf import DictConfig, OmegaConf
 from study_table import Results, write_table
 
 from guided_atss import UserError, load_config
+from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.commands.evaluate import evaluate
 from guided_atss.commands.proposals import save_proposals
 from guided_atss.commands.train import train
 from guided_atss.config.overrides import apply_overrides
 from guided_atss.config.settings import DataSettings, read_settings
 from guided_atss.config.shipped import find_config
-from guided_atss.console import logger, show_messages
-from guided_atss.engine.checkpoint import Checkpoint
 from guided_atss.engine.run_folder import RunFolder
-from guided_atss.errors import did_you_mean, exit_on_user_error
+from guided_atss.utils.console import logger, show_messages
+from guided_atss.utils.errors import did_you_mean, exit_on_user_error
 
 
 @dataclass
@@ -99,7 +99,7 @@ class Study:
         cfg, folder = self._trained(row, seed)
         if not self._scores_file(row, seed).exists():
             checkpoint, data = Checkpoint.load(folder.final), read_settings(DataSettings, cfg)
-            checkpoint.description = checkpoint.description.overridden(row.rescore or [])
+            checkpoint.spec = checkpoint.spec.overridden(row.rescore or [])
             started = time.perf_counter()
             scores = evaluate(checkpoint, data, device=cfg.train.device, precision=cfg.train.precision)
             scores["time"] = {"seconds": time.perf_counter() - started}

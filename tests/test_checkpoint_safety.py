@@ -10,14 +10,14 @@ import torch
 from detectron2.config import LazyCall as L
 from hypothesis import example, given
 from hypothesis import strategies as st
-from tiny import ATSS, CLASSES, guided, tiny_config, tiny_description, tiny_model
+from tiny import ATSS, CLASSES, guided, tiny_config, tiny_model, tiny_spec
 
 from guided_atss import Predictor, Trainer, UserError, allow
+from guided_atss.checkpoint import spec as descriptions
+from guided_atss.checkpoint.file import Checkpoint
+from guided_atss.checkpoint.spec import ModelSpec, name_of
 from guided_atss.cli import main
 from guided_atss.config.settings import DataSettings
-from guided_atss.engine import description as descriptions
-from guided_atss.engine.checkpoint import Checkpoint
-from guided_atss.engine.description import Description, name_of
 from guided_atss.modeling import BoxCoder, ResNet
 
 ABSENT = object()
@@ -25,9 +25,7 @@ ABSENT = object()
 
 @pytest.fixture(scope="module")
 def sound():
-    return dict(
-        format=1, description=dataclasses.asdict(tiny_description()), model=tiny_model().state_dict(), training={}
-    )
+    return dict(format=1, description=dataclasses.asdict(tiny_spec()), model=tiny_model().state_dict(), training={})
 
 
 @pytest.fixture
@@ -50,7 +48,7 @@ def edited(sound, tmp_path):
 @pytest.fixture(autouse=True)
 def own_lists(monkeypatch):
     monkeypatch.setattr(descriptions, "_allowed", dict(descriptions._allowed))
-    monkeypatch.setattr(descriptions, "_vouched", {})
+    monkeypatch.setattr(descriptions, "_trusted", {})
 
 
 class MakesFolder:
@@ -78,9 +76,9 @@ def test_a_named_module_is_not_imported(edited, tmp_path, monkeypatch):
     (tmp_path / "planted.py").write_text("open(__file__ + '.ran', 'w').close()\nclass Part: pass")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(UserError, match="allow"):
-        Checkpoint.load(edited("description/model/coder", {"_target_": "planted.Part"})).description.overridden([])
+        Checkpoint.load(edited("description/model/coder", {"_target_": "planted.Part"})).spec.overridden([])
     with pytest.raises(UserError, match="allow"):
-        tiny_description().overridden(["model.coder._target_=planted.Part"]).build()
+        tiny_spec().overridden(["model.coder._target_=planted.Part"]).build()
     assert not (tmp_path / "planted.py.ran").exists()
 
 
@@ -105,13 +103,13 @@ def test_pickled_code_is_not_run(edited, tmp_path, scenes, route):
 @example("???")
 def test_text_stays_text_through_overrides(text):
     model = {"_target_": name_of(BoxCoder), "stds": [text, "a b"], "note": {text: text}, "count": 1}
-    changed = Description(model, [text], [text], 64, 96).overridden(["model.count=2", "data.size=32"])
-    assert changed == Description(model | {"count": 2}, [text], [text], 32, 48)
+    changed = ModelSpec(model, [text], [text], 64, 96).overridden(["model.count=2", "data.size=32"])
+    assert changed == ModelSpec(model | {"count": 2}, [text], [text], 32, 48)
 
 
 @pytest.mark.parametrize("name", [ATSS, guided("ga_cascade_rcnn")])
 def test_no_overrides_change_nothing(name):
-    assert tiny_description(name).overridden([]) == tiny_description(name)
+    assert tiny_spec(name).overridden([]) == tiny_spec(name)
 
 
 def test_a_config_vouches_for_its_own_parts_only_with_its_own_text(edited):
@@ -120,7 +118,7 @@ def test_a_config_vouches_for_its_own_parts_only_with_its_own_text(edited):
 
     cfg = tiny_config()
     cfg.model.coder = L(own_coder)(note="mine")
-    Description.of(cfg.model, DataSettings(), CLASSES, [1, 2, 3]).overridden(["data.size=64"]).build()
+    ModelSpec.of(cfg.model, DataSettings(), CLASSES, [1, 2, 3]).overridden(["data.size=64"]).build()
     Predictor(stranger("mine"))
     with pytest.raises(UserError, match="allow"):
         Predictor(stranger("theirs"))

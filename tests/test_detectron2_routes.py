@@ -19,15 +19,15 @@ from detectron2.modeling.backbone import RegNet
 from detectron2.modeling.backbone.regnet import ResBottleneckBlock, SimpleStem
 from detectron2.structures import BoxMode
 from detectron2.utils.events import EventStorage
-from tiny import ATSS, CLASSES, guided, random_input, shrinking, tiny_config, tiny_description, tiny_model
+from tiny import ATSS, CLASSES, guided, random_input, shrinking, tiny_config, tiny_model, tiny_spec
 
 from guided_atss import Trainer, UserError, add_guided_atss_config, load_config
+from guided_atss.checkpoint.file import Checkpoint
+from guided_atss.checkpoint.pretrained import load_pretrained
+from guided_atss.checkpoint.spec import ModelSpec
 from guided_atss.config.settings import DataSettings
 from guided_atss.config.shipped import ROOT
 from guided_atss.data.dataset import load_dataset
-from guided_atss.engine.checkpoint import Checkpoint
-from guided_atss.engine.description import Description
-from guided_atss.engine.pretrained import load_pretrained
 from guided_atss.modeling import ATSSAssigner, DenseRPN, TimmBackbone
 
 FAMILIES = [ATSS, guided("ga_retinanet"), guided("ga_rpn"), guided("ga_faster_rcnn")]
@@ -128,7 +128,7 @@ def test_default_trainer_and_predictor(name, registered, tmp_path, monkeypatch):
     assert len(found) > 7 if kind == "proposals" else len(found) == 7
 
     ours = tiny_model(name)
-    load_pretrained(ours, tiny_description(name), cfg.MODEL.WEIGHTS)  # as train.init_checkpoint
+    load_pretrained(ours, tiny_spec(name), cfg.MODEL.WEIGHTS)  # as train.init_checkpoint
     torch.testing.assert_close(ours.state_dict(), trainer.model.state_dict())
 
 
@@ -244,10 +244,10 @@ def test_the_atss_assigner_serves_an_rpn():
 def test_timm_backbones_train_and_take_their_weights(network, monkeypatch):
     cfg = tiny_config(ATSS, "model.selector.score_threshold=0")
     cfg.model.backbone.bottom_up = network
-    description = Description.of(cfg.model, DataSettings(), CLASSES, [1, 2, 3])
-    model, classifier = description.build(), timm.create_model(network.name, pretrained=False)
+    spec = ModelSpec.of(cfg.model, DataSettings(), CLASSES, [1, 2, 3])
+    model, classifier = spec.build(), timm.create_model(network.name, pretrained=False)
     monkeypatch.setattr(timm, "create_model", lambda *_, **__: classifier)
-    load_pretrained(model, description, f"timm/{network.name}")
+    load_pretrained(model, spec, f"timm/{network.name}")
     assert_learns(model)  # and leaves the statistics of batch norms as they are
     assert "pred_boxes" in fields_of(model)
 

@@ -13,7 +13,7 @@ from detectron2.structures import Boxes, Instances
 from tiny import shrinking
 
 from guided_atss import Predictor, Trainer, UserError, load_config
-from guided_atss.engine import description
+from guided_atss.checkpoint import spec
 from guided_atss.modeling import BACKGROUND, IGNORED, AnchorGenerator, GroundTruth
 
 ROOT = Path(__file__).parents[1]
@@ -26,7 +26,7 @@ def page_files(tmp_path, monkeypatch):
         (tmp_path / name).write_text(code)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(description, "_allowed", dict(description._allowed))
+    monkeypatch.setattr(spec, "_allowed", dict(spec._allowed))
     yield
     sys.modules.pop("top_iou", None)
 
@@ -56,7 +56,7 @@ def test_it_trains_and_its_checkpoint_loads_once_it_is_imported(scenes):
     overrides = [*shrinking(config), override, f"data.source={scenes}", "train.output_dir=run"]
     Trainer(load_config(config, overrides)).train()
 
-    del sys.modules["top_iou"], description._allowed["top_iou.TopIoUAssigner"]  # as in a new process
+    del sys.modules["top_iou"], spec._allowed["top_iou.TopIoUAssigner"]  # as in a new process
     with pytest.raises(UserError, match=r"top_iou\.TopIoUAssigner"):
         Predictor("run/model_final.pth")
     shutil.copy(next(scenes.rglob("*.jpg")), "photo.jpg")

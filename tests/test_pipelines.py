@@ -14,9 +14,9 @@ from tiny import ATSS, CLASSES, guided, shrinking
 
 import train_net
 from guided_atss import UserError, load_config
+from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.cli import main
 from guided_atss.commands.evaluate import evaluate_config
-from guided_atss.engine.checkpoint import Checkpoint
 
 
 @pytest.fixture
@@ -114,7 +114,7 @@ def test_the_saved_config_trains_the_same_model_again(scenes, tmp_path):
     command("train", ATSS, "--data", scenes, "--output", tmp_path / "a", *shrinking(ATSS))
     command("train", tmp_path / "a/config.yaml", "--output", tmp_path / "b")
     first, second = (Checkpoint.load(tmp_path / run / "model_final.pth") for run in "ab")
-    assert first.description == second.description
+    assert first.spec == second.spec
     torch.testing.assert_close(first.weights, second.weights, rtol=0, atol=0)
 
 

@@ -8,22 +8,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from tiny import ATSS, CLASSES, guided, tiny_description, tiny_model
+from tiny import ATSS, CLASSES, guided, tiny_model, tiny_spec
 
 from guided_atss import Predictor
+from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.cli import main
 from guided_atss.commands import predict as command
-from guided_atss.data.sources import list_sources
-from guided_atss.data.video import VideoReader, VideoWriter
-from guided_atss.engine.checkpoint import Checkpoint
+from guided_atss.inference.sources import list_sources
+from guided_atss.inference.video import VideoReader, VideoWriter
 
 FEW = "model.selector.max_detections=4"
 
 
 def save(folder, name, *overrides):
-    description = tiny_description(name, *overrides)
-    description.category_ids = [7, 8, 9]
-    Checkpoint(description, tiny_model(name, *overrides, lively=True).state_dict()).save(folder / "model.pth")
+    spec = tiny_spec(name, *overrides)
+    spec.category_ids = [7, 8, 9]
+    Checkpoint(spec, tiny_model(name, *overrides, lively=True).state_dict()).save(folder / "model.pth")
     return folder / "model.pth"
 
 

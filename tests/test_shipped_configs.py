@@ -12,9 +12,9 @@ from detectron2.utils.events import EventStorage
 from tiny import ATSS, CLASSES, random_boxes, random_input, tiny_config
 
 from guided_atss import load_config, modeling
+from guided_atss.checkpoint.spec import ModelSpec
 from guided_atss.config.settings import DataSettings, TrainSettings, read_settings
 from guided_atss.config.shipped import find_config, shipped_configs
-from guided_atss.engine.description import Description
 from guided_atss.engine.solver import build_optimizer
 
 PROJECTS = Path(__file__).parents[1] / "projects"
@@ -37,7 +37,7 @@ def cases():
 
 
 def describe(cfg):
-    return Description.of(cfg.model, read_settings(DataSettings, cfg), CLASSES, [1, 2, 3])
+    return ModelSpec.of(cfg.model, read_settings(DataSettings, cfg), CLASSES, [1, 2, 3])
 
 
 def targets(node):
@@ -63,15 +63,15 @@ def test_builds_steps_and_reloads(path, overrides, tmp_path):
     cfg = tiny_config(path, *overrides)
     read_settings(TrainSettings, cfg)
     instantiate([cfg.lr_multiplier, cfg.data.augmentations])
-    description = describe(cfg)
+    spec = describe(cfg)
     exported = [f"guided_atss.modeling.{name}" for name in modeling.__all__]
-    assert all(name in exported or name.startswith("detectron2.") for name in targets(description.model))
+    assert all(name in exported or name.startswith("detectron2.") for name in targets(spec.model))
 
     LazyConfig.save(cfg, str(tmp_path / "config.yaml"))
     assert [file.name for file in tmp_path.iterdir()] == ["config.yaml"]  # no pickle beside it
-    assert describe(load_config(tmp_path / "config.yaml")) == description
+    assert describe(load_config(tmp_path / "config.yaml")) == spec
 
-    model = description.build()
+    model = spec.build()
     optimizer = build_optimizer(cfg.optimizer, model)
     with EventStorage():
         total = sum(model([full_input(0), full_input(1)]).values())

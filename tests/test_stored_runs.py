@@ -14,8 +14,8 @@ import torch
 from tiny import random_input, tiny_model
 
 from guided_atss import Predictor
+from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.cli import main
-from guided_atss.engine.checkpoint import Checkpoint
 
 
 @pytest.mark.parametrize("name", ["default", "guided_atss_R_18", "guided_atss_aligned", "ga_faster_rcnn_R_18"])

@@ -4,9 +4,9 @@ import torch
 from detectron2.structures import Boxes, Instances
 
 from guided_atss import load_config
+from guided_atss.checkpoint.spec import ModelSpec
 from guided_atss.config.overrides import apply_overrides
 from guided_atss.config.settings import DataSettings
-from guided_atss.engine.description import Description
 
 ATSS = "atss/atss_R_50_FPN_1x"
 GUIDED_ATSS = "guided_atss/guided_atss_R_50_FPN_1x"
@@ -42,14 +42,14 @@ def tiny_config(name=ATSS, *overrides):
     return cfg
 
 
-def tiny_description(name=ATSS, *overrides):
-    return Description.of(tiny_config(name, *overrides).model, DataSettings(size=64, max_size=96), CLASSES, [1, 2, 3])
+def tiny_spec(name=ATSS, *overrides):
+    return ModelSpec.of(tiny_config(name, *overrides).model, DataSettings(size=64, max_size=96), CLASSES, [1, 2, 3])
 
 
 def tiny_model(name=ATSS, *overrides, lively=False):
     """With ``lively``, the heads' weights are large enough for varied anchors, scores and boxes."""
     torch.manual_seed(0)
-    model = tiny_description(name, *overrides).build()
+    model = tiny_spec(name, *overrides).build()
     for key, parameter in model.named_parameters() if lively else ():
         if parameter.dim() > 1 and not key.startswith("backbone.") and "offset" not in key:
             torch.nn.init.kaiming_normal_(parameter, a=2.0 if "bbox_pred" in key or "shape" in key else 0.0)

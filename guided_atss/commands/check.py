@@ -4,10 +4,10 @@ import json
 import tempfile
 from pathlib import Path
 
-from ..console import logger
 from ..data.check import check_dataset, contact_sheet
 from ..data.dataset import load_dataset
-from ..errors import UserError
+from ..utils.console import logger
+from ..utils.errors import UserError
 
 SHEET = Path("output/contact_sheet.jpg")
 

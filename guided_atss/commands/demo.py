@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ..config.loading import load_config
 from ..config.overrides import literal
-from ..console import logger
 from ..data.scenes import write_scenes
+from ..utils.console import logger
 from .train import train
 
 SCENES = {"train": 2000, "val": 200}

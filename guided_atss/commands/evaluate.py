@@ -7,18 +7,18 @@ from pathlib import Path
 from detectron2.utils import comm
 from omegaconf import DictConfig
 
-from ..config.overrides import typed
+from ..checkpoint.file import Checkpoint
+from ..checkpoint.pretrained import read_weights
+from ..checkpoint.spec import ModelSpec
+from ..config.overrides import is_overridden
 from ..config.settings import DataSettings, TrainSettings, read_settings
-from ..console import logger
 from ..data.splits import hold_out, role
-from ..engine.checkpoint import Checkpoint
-from ..engine.description import Description
-from ..engine.predictor import load_detector
-from ..engine.pretrained import read_weights
 from ..engine.run_folder import RunFolder
-from ..engine.splits import checked, digest, open_dataset
+from ..engine.training_data import checked, digest, open_dataset
 from ..evaluation.coco import format_results
 from ..evaluation.report import write_report
+from ..inference.predictor import load_runner
+from ..utils.console import logger
 
 
 def evaluate(
@@ -31,9 +31,9 @@ def evaluate(
     as_json: bool = False,
 ) -> dict[str, dict]:
     """Score ``data.val_split`` and print the result. With ``output_dir``, also write the detections and a report."""
-    description, dataset = checkpoint.description, open_dataset(data)
+    spec, dataset = checkpoint.spec, open_dataset(data)
     name = dataset.split_name(data.val_split)
-    dataset = checked(dataset, [name], data, description.needs_proposals).with_classes(description.classes)
+    dataset = checked(dataset, [name], data, spec.needs_proposals).with_classes(spec.classes)
     records = dataset.split(name)
     if role(name) not in ("val", "test"):
         if data.val_split is None and digest(held := hold_out(records)[1]) == checkpoint.training.get("validation"):
@@ -41,8 +41,8 @@ def evaluate(
             records = held
         elif digest(records) != checkpoint.training.get("validation"):
             logger.warning(f"If the model trained on '{name}', these scores flatter it.")
-    description.make_room_for(records)
-    detector = load_detector(checkpoint, device, precision)
+    spec.raise_detection_limit(records)
+    detector = load_runner(checkpoint, device, precision)
     logger.info(f"Scoring the split '{name}' on {detector.runtime}.")
     results, evaluator = detector.score(records, dataset.category_ids, output_dir)
     if comm.is_main_process():
@@ -56,15 +56,15 @@ def evaluate_config(cfg: DictConfig, overrides: Sequence[str] = ()) -> dict[str,
     data, settings = read_settings(DataSettings, cfg), read_settings(TrainSettings, cfg)
     source, folder = settings.init_checkpoint, RunFolder(settings.output_dir)
     backbone_only = not source or source.startswith(("timm/", "detectron2://ImageNetPretrained/"))
-    if backbone_only or (folder.resume_point and not typed(overrides, "train.init_checkpoint")):
+    if backbone_only or (folder.resume_point and not is_overridden(overrides, "train.init_checkpoint")):
         source = str(folder.resume_point or folder.final)
     weights, trained = read_weights(str(source))
-    if trained and not (typed(overrides, "data.size") or typed(overrides, "data.max_size")):
-        data.size, data.max_size = trained.description.size, trained.description.max_size
+    if trained and not (is_overridden(overrides, "data.size") or is_overridden(overrides, "data.max_size")):
+        data.size, data.max_size = trained.spec.size, trained.spec.max_size
     logger.info(f"Weights: {source}, at a size of {data.size}/{data.max_size}.")
-    names = trained.description if trained else open_dataset(data)
-    description = Description.of(cfg.model, data, names.classes, names.category_ids)
-    checkpoint = Checkpoint(description, weights, trained.training if trained else {})
+    names = trained.spec if trained else open_dataset(data)
+    spec = ModelSpec.of(cfg.model, data, names.classes, names.category_ids)
+    checkpoint = Checkpoint(spec, weights, trained.training if trained else {})
     return evaluate(
         checkpoint, data, device=settings.device, precision=settings.precision, output_dir=folder.evaluation
     )

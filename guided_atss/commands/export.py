@@ -3,11 +3,11 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..console import console, logger
-from ..engine.checkpoint import Checkpoint
-from ..errors import UserError
-from ..files import replacing
-from ..interop.onnx_graph import TensorDetector
+from ..checkpoint.file import Checkpoint
+from ..interop.onnx.graph import TensorDetector
+from ..utils.console import console, logger
+from ..utils.errors import UserError
+from ..utils.files import replacing
 
 
 def export(checkpoint: Checkpoint, path: Path) -> None:
@@ -16,14 +16,14 @@ def export(checkpoint: Checkpoint, path: Path) -> None:
         raise UserError(f"{path}: cannot be the exported file. Give a name that ends in .onnx.")
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if find_spec(name) is None]:
         raise UserError(f"Exporting needs more packages. Run `pip install {' '.join(missing)}`.")
-    from ..interop.onnx_check import verify
-    from ..interop.onnx_export import to_onnx
+    from ..interop.onnx.export import to_onnx
+    from ..interop.onnx.verify import verify
 
     detector = TensorDetector(checkpoint.build())
     if getattr(detector.heads, "mask_on", False):
         logger.warning("The file will give boxes only: masks are not exported.")
     with replacing(path) as file, console.status("Exporting"):
-        model = to_onnx(detector, checkpoint.description)
-        agreed, total = verify(model, detector, checkpoint.description.size)
+        model = to_onnx(detector, checkpoint.spec)
+        agreed, total = verify(model, detector, checkpoint.spec.size)
         file.write(model.SerializeToString())
     logger.info(f"Wrote {path}. ONNX Runtime and PyTorch agree on {agreed:,} of {total:,} detections in test pictures.")

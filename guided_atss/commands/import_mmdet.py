@@ -12,17 +12,17 @@ from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
+from ..checkpoint.file import Checkpoint
+from ..checkpoint.spec import ModelSpec
 from ..config.loading import load_config
-from ..config.overrides import apply_overrides, target_of, typed
+from ..config.overrides import apply_overrides, is_overridden, target_of
 from ..config.settings import DataSettings, read_settings
-from ..console import logger
-from ..engine.checkpoint import Checkpoint
-from ..engine.description import Description
-from ..errors import UserError
-from ..interop.mmdet_config import Unsupported, parse_config
-from ..interop.mmdet_file import read_mmdet_file
-from ..interop.mmdet_names import convert_weights
-from ..interop.mmdet_settings import translate
+from ..interop.mmdet.config import Unsupported, parse_config
+from ..interop.mmdet.file import read_mmdet_file
+from ..interop.mmdet.names import convert_weights
+from ..interop.mmdet.settings import translate
+from ..utils.console import logger
+from ..utils.errors import UserError
 
 # Wrong values of these load without complaint, so they are never guessed.
 CONVENTIONS = ("model.backbone.bottom_up.stride_in_1x1", "model.input_format", "model.pixel_mean", "model.pixel_std")
@@ -36,7 +36,7 @@ def import_mmdet(checkpoint: Path, config: str, output: Path, overrides: Sequenc
     try:
         adjustments = _adjustments(cfg, stored.config)
     except Unsupported as reason:
-        if not all(typed(overrides, key) for key in CONVENTIONS):
+        if not all(is_overridden(overrides, key) for key in CONVENTIONS):
             raise UserError(
                 f"{checkpoint}: {reason}. To import it all the same, as {config} describes it, give "
                 f"{', '.join(CONVENTIONS)} as key=value."
@@ -48,16 +48,16 @@ def import_mmdet(checkpoint: Path, config: str, output: Path, overrides: Sequenc
         location.threshold = 0.0
     apply_overrides(cfg, [*adjustments, *overrides])
 
-    description = Description.of(cfg.model, read_settings(DataSettings, cfg), *_classes(cfg.model, stored.classes))
-    model = description.build().eval()
+    spec = ModelSpec.of(cfg.model, read_settings(DataSettings, cfg), *_classes(cfg.model, stored.classes))
+    model = spec.build().eval()
     try:
         model.load_state_dict(convert_weights(stored.weights, model))
     except UserError as error:
         raise UserError(f"{checkpoint} does not fit {config}: {error}. Give the config of the same model.") from None
     if location:
         _turn_location_upright(model)
-    Checkpoint(description, dict(model.state_dict())).save(output)
-    logger.info(f"Wrote {output}: {len(model.state_dict())} tensors, {len(description.classes)} classes.")
+    Checkpoint(spec, dict(model.state_dict())).save(output)
+    logger.info(f"Wrote {output}: {len(model.state_dict())} tensors, {len(spec.classes)} classes.")
     if adjustments:
         logger.info(f"Taken from the checkpoint; give the same to fine-tune {config}: {shlex.join(adjustments)}")
 

@@ -13,19 +13,19 @@ import torch
 from detectron2.structures import Instances
 from PIL import Image
 
-from ..console import logger, progress_bar
 from ..data.images import read_image
 from ..data.inputs import Input
 from ..data.loader import prefetch
-from ..data.problems import printable
-from ..data.sources import Source, list_sources
-from ..data.video import VideoReader, VideoWriter
-from ..engine.predictor import Predictor, windows
-from ..errors import UserError
 from ..evaluation.coco import result_rows
 from ..evaluation.drawing import draw_detections, draw_guidance
-from ..files import replacing
+from ..inference.predictor import Predictor, windows
+from ..inference.sources import Source, list_sources
+from ..inference.video import VideoReader, VideoWriter
 from ..modeling import GuidedAnchoring
+from ..utils.console import logger, progress_bar
+from ..utils.errors import UserError
+from ..utils.files import replacing
+from ..utils.text import printable
 
 RESULTS = "predictions.json"
 DRAWN_AHEAD = 16
@@ -126,7 +126,7 @@ class _Run:
 
     def _prepare(self, frame: Frame) -> tuple[Frame, Input] | None:
         try:
-            item = self.predictor.detector.description.preprocessor(frame.read())
+            item = self.predictor.detector.spec.preprocessor(frame.read())
         except UserError as error:
             self._report(error)
             return None
@@ -149,7 +149,7 @@ class _Run:
 
     def _rows(self, frame: Frame, image_id: int) -> list[dict]:
         if "instances" in frame.output:
-            described = self.predictor.detector.description
+            described = self.predictor.detector.spec
             rows = result_rows(frame.output["instances"], image_id, described.classes, described.category_ids)
         else:
             rows = result_rows(_as_detections(frame.output["proposals"]), image_id, ["object"], [1])

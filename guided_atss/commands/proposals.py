@@ -2,17 +2,17 @@
 
 from pathlib import Path
 
+from ..checkpoint.file import Checkpoint
 from ..config.settings import DataSettings
-from ..console import logger
 from ..data.proposals import proposal_file, write_proposals
-from ..engine.checkpoint import Checkpoint
-from ..engine.predictor import load_detector
-from ..engine.splits import checked, open_dataset
+from ..engine.training_data import checked, open_dataset
+from ..inference.predictor import load_runner
+from ..utils.console import logger
 
 
 def save_proposals(checkpoint: Checkpoint, data: DataSettings, folder: Path, device: str, precision: str) -> None:
     """Write the first stage's proposals for ``data.val_split``, or for every split."""
-    detector = load_detector(checkpoint.first_stage(), device, precision)
+    detector = load_runner(checkpoint.first_stage(), device, precision)
     dataset = open_dataset(data)
     names = [dataset.split_name(data.val_split)] if data.val_split else list(dataset.splits)
     for name, records in checked(dataset, names, data).splits.items():

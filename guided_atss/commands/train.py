@@ -8,17 +8,17 @@ from detectron2.utils import comm
 from omegaconf import DictConfig
 from PIL import Image
 
+from ..checkpoint.file import Checkpoint
 from ..config.settings import DataSettings, TrainSettings, read_settings
-from ..console import log_to, logger
 from ..data.images import read_image
-from ..engine.checkpoint import Checkpoint
-from ..engine.predictor import load_detector
 from ..engine.run_folder import RunFolder
 from ..engine.trainer import Trainer
-from ..errors import UserError
 from ..evaluation.coco import format_results
 from ..evaluation.drawing import draw_detections
 from ..evaluation.report import plot_training, write_report
+from ..inference.predictor import load_runner
+from ..utils.console import log_to, logger
+from ..utils.errors import UserError
 
 PICTURES = 8
 PICTURE_THRESHOLD = 0.3
@@ -48,7 +48,7 @@ def _refuse_other_class_count(overrides: Sequence[str], count: int) -> None:
 
 def _report(trainer: Trainer) -> None:
     folder, records = trainer.folder, trainer.data.val
-    best = load_detector(Checkpoint.load(folder.best), trainer.settings.device, trainer.settings.precision)
+    best = load_runner(Checkpoint.load(folder.best), trainer.settings.device, trainer.settings.precision)
     assert trainer.last_scores is not None
     results, evaluator = trainer.last_scores if trainer.validation.best_iter == trainer.iter else best.score(records)
     if not comm.is_main_process():

@@ -9,7 +9,7 @@ from detectron2.utils.file_io import PathManager
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
-from ..errors import UserError
+from ..utils.errors import UserError
 from .overrides import apply_overrides
 from .settings import SECTIONS
 from .shipped import find_config

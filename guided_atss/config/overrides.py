@@ -10,7 +10,7 @@ from detectron2.utils.registry import locate
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ..errors import UserError, did_you_mean
+from ..utils.errors import UserError, did_you_mean
 from .settings import MAX_SIZE, SECTIONS, DataSettings, read_settings
 
 _TEXT_SETTINGS = {
@@ -27,7 +27,7 @@ def apply_overrides(cfg: DictConfig, overrides: Iterable[str]) -> None:
     With ``data.size`` alone, the cap on the longer side keeps its proportion.
     """
     overrides = list(overrides)
-    before = read_settings(DataSettings, cfg) if typed(overrides, "data.size") else None
+    before = read_settings(DataSettings, cfg) if is_overridden(overrides, "data.size") else None
     for override in overrides:
         key, equals, text = override.removeprefix("+").partition("=")
         if not (key and equals):
@@ -39,11 +39,11 @@ def apply_overrides(cfg: DictConfig, overrides: Iterable[str]) -> None:
             OmegaConf.update(cfg, key, _parse(key, text, known.get(key)), merge=False)
         except (OmegaConfBaseException, ValueError, yaml.YAMLError):
             raise UserError(f"Cannot read '{override}'. Write numbers, true, false, null, text or [a,b].") from None
-    if before and not typed(overrides, "data.max_size"):
+    if before and not is_overridden(overrides, "data.max_size"):
         cfg.data.max_size = min(MAX_SIZE, round(before.max_size * read_settings(DataSettings, cfg).size / before.size))
 
 
-def typed(overrides: Iterable[str], key: str) -> bool:
+def is_overridden(overrides: Iterable[str], key: str) -> bool:
     return any(override.removeprefix("+").startswith(f"{key}=") for override in overrides)
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_type_hints
 
 from omegaconf import DictConfig, OmegaConf
 
-from ..errors import UserError, did_you_mean
+from ..utils.errors import UserError, did_you_mean
 
 MAX_SIZE = 16384  # pixels along a side of the model's input
 

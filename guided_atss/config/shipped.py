@@ -3,7 +3,7 @@
 import ast
 from pathlib import Path
 
-from ..errors import UserError, did_you_mean
+from ..utils.errors import UserError, did_you_mean
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries them inside the package, and a checkout beside it.

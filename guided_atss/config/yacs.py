@@ -9,7 +9,7 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, Backbone, build_backbone
 from omegaconf import DictConfig
 
-from ..errors import UserError
+from ..utils.errors import UserError
 from .loading import load_config
 from .overrides import apply_overrides
 

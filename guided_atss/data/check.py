@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from ..utils.text import printable
 from .dataset import Dataset
 from .decoding import decode_all
-from .problems import Kind, Problem, describe, grouped, printable, raise_errors
+from .problems import Kind, Problem, describe, grouped, raise_errors
 from .sheet import contact_sheet
 from .splits import role
 

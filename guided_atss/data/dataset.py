@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
-from ..console import logger
-from ..errors import UserError, did_you_mean
-from .labels import Split
-from .layout import read_path
+from ..utils.console import logger
+from ..utils.errors import UserError, did_you_mean
+from .formats.detect import read_path
+from .formats.labels import Split
 from .problems import Kind, Problem, raise_errors
 from .splits import hold_out, in_order, role
 
@@ -141,7 +141,7 @@ def load_dataset(source: str | Path) -> Dataset:
         return _assemble(*read_path(path))
     if isinstance(source, Path) or os.sep in source:
         raise UserError(f"{source}: no such folder or file. Check the path.")
-    from .registered import read_registered
+    from .formats.registered import read_registered
 
     return _assemble([read_registered(name.strip()) for name in source.split(",")], [])
 

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from ..console import logger
-from ..errors import UserError
+from ..utils.console import logger
+from ..utils.errors import UserError
 from .images import read_image
 
 _CHUNK = 2000  # Images between two lines of progress.

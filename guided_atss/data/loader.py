@@ -17,7 +17,7 @@ from detectron2.data.samplers import TrainingSampler
 from detectron2.utils import comm
 from torch.utils.data import DataLoader, Dataset
 
-from ..errors import UserError
+from ..utils.errors import UserError
 from .inputs import Input, to_device
 from .mapper import Mapper
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from enum import Enum
 from typing import NamedTuple
 
-from ..errors import UserError
+from ..utils.errors import UserError
+from ..utils.text import printable
 
 
 class Kind(Enum):
@@ -36,7 +37,7 @@ class Problem(NamedTuple):
     kind: Kind
     message: str  # Starts with the file and the place in it.
     split: str | None = None  # None concerns the whole set.
-    image: str | None = None  # Set where leaving this image out would mend an error.
+    image: str | None = None  # Set where leaving this image out would fix an error.
 
 
 def grouped(problems: Iterable[Problem]) -> list[tuple[Kind, str | None, list[str]]]:
@@ -60,9 +61,4 @@ def describe(problems: Iterable[Problem], examples: int = 3) -> list[str]:
 
 def raise_errors(problems: Iterable[Problem]) -> None:
     if errors := [problem for problem in problems if problem.kind.severity == "error"]:
-        raise UserError("\n".join(["The data needs mending.", *describe(errors, examples=10)]))
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, so that a class or file name cannot drive the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+        raise UserError("\n".join(["The data needs fixing.", *describe(errors, examples=10)]))

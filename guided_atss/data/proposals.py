@@ -7,9 +7,9 @@ from urllib.parse import quote
 
 from detectron2.structures import BoxMode, Instances
 
-from ..errors import UserError
-from ..files import replacing
-from .pickles import read_pickle
+from ..utils.errors import UserError
+from ..utils.files import replacing
+from ..utils.pickles import read_pickle
 
 
 def proposal_file(folder: str | Path, split: str) -> Path:

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageOps
 
-from ..colours import class_colour
-from ..errors import UserError
+from ..utils.colours import class_colour
+from ..utils.errors import UserError
+from ..utils.text import printable
 from .dataset import Dataset
 from .images import read_image
-from .problems import Kind, printable
+from .problems import Kind
 
 TILE, CAPTION, GAP, COLUMNS = 384, 18, 6, 4
 

@@ -12,9 +12,9 @@ from detectron2.engine import HookBase
 from detectron2.utils import comm
 from detectron2.utils.events import EventWriter
 
-from ..console import logger, progress_bar
-from .checkpoint import Checkpoint
-from .scoring import main_score
+from ..checkpoint.file import Checkpoint
+from ..inference.runner import main_score
+from ..utils.console import logger, progress_bar
 
 if TYPE_CHECKING:
     from .trainer import Trainer

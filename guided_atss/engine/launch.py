@@ -11,9 +11,9 @@ import torch
 from detectron2.engine.launch import DEFAULT_TIMEOUT
 from torch import distributed, multiprocessing
 
-from ..console import show_messages
-from ..errors import UserError, exit_on_user_error
-from .runtime import pick_device
+from ..runtime.device import pick_device
+from ..utils.console import show_messages
+from ..utils.errors import UserError, exit_on_user_error
 
 
 def launch(

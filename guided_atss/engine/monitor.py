@@ -7,7 +7,7 @@ import torch
 from detectron2.utils import comm
 from torch import Tensor
 
-from ..errors import UserError
+from ..utils.errors import UserError
 
 
 class Diverged(UserError):

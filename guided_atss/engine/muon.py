@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from .runtime import has_bfloat16
+from ..runtime.device import has_bfloat16
 
 BLOCK_ROWS = 64
 UPDATE_RMS = 0.2  # about AdamW's, so that one rate serves both (Liu et al., 2025)

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from ..config.overrides import typed
-from ..errors import UserError
+from ..config.overrides import is_overridden
+from ..utils.errors import UserError
 
 REPORT_FILES = (
     "coco_instances_results.json",
@@ -62,7 +62,7 @@ class RunFolder:
 
     def refuse_config_of_another(self, config: str | Path, overrides: Iterable[str]) -> None:
         """A run's config still names the folder that it ran in after the run is copied or moved."""
-        if typed(overrides, "train.output_dir"):
+        if is_overridden(overrides, "train.output_dir"):
             return
         home = RunFolder(Path(config).parent)
         if Path(config).name == home.config.name and home.resume_point and home.path.resolve() != self.path.resolve():

@@ -10,9 +10,9 @@ from detectron2.config import instantiate
 from omegaconf import DictConfig
 from torch import nn
 
+from ..checkpoint.pretrained import BACKBONE
 from ..config.settings import TrainSettings
-from ..errors import blaming
-from .pretrained import BACKBONE
+from ..utils.errors import as_user_error
 
 WARMUP_START = 0.001
 MIN_PERIOD = 100  # steps between automatic validations and checkpoints
@@ -47,12 +47,12 @@ def _is_hidden(name: str, weight: nn.Parameter) -> bool:
 
 
 def build_optimizer(node: DictConfig, model: nn.Module) -> torch.optim.Optimizer:
-    with blaming("optimizer cannot be built"):
+    with as_user_error("optimizer cannot be built"):
         return instantiate({**node, "params": {**node.params, "model": model}})
 
 
 @dataclass
-class Plan:
+class ScheduleConfig:
     """A run's length and rates for its batch size and data."""
 
     max_iter: int
@@ -62,7 +62,9 @@ class Plan:
     checkpoint_period: int
 
     @classmethod
-    def of(cls, train: TrainSettings, batch_size: int, images: int, optimizer: torch.optim.Optimizer) -> "Plan":
+    def of(
+        cls, train: TrainSettings, batch_size: int, images: int, optimizer: torch.optim.Optimizer
+    ) -> "ScheduleConfig":
         ratio = batch_size / train.reference_batch
         max_iter = train.max_iter or max(
             math.ceil(train.epochs * images / batch_size), math.ceil(train.min_iter / ratio)
@@ -80,8 +82,8 @@ class Plan:
 class Schedule:
     """Sets the rates from the step number alone, so there is no state to lose, and an edited schedule applies."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, multiplier: DictConfig, plan: Plan) -> None:
-        with blaming("lr_multiplier does not work"):
+    def __init__(self, optimizer: torch.optim.Optimizer, multiplier: DictConfig, plan: ScheduleConfig) -> None:
+        with as_user_error("lr_multiplier does not work"):
             self.optimizer, self.multiplier, self.plan = optimizer, instantiate(multiplier), plan
             float(self.multiplier(0.0))
         self.peaks = [group["lr"] * group.get("lr_factor", 1) * plan.lr_scale for group in optimizer.param_groups]

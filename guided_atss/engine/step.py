@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..data.inputs import Input
-from .runtime import Runtime
+from ..runtime.device import Runtime
 
 
 class Step:
@@ -31,7 +31,7 @@ class Step:
         if self.scaler.is_enabled() and optimizer.defaults.get("momentum") and isinstance(optimizer, torch.optim.SGD):
             for parameter in self.parameters:  # fused SGD leaves these uninitialised if its first step overflows
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-        self.average = None if average_decay is None else WeightAverage(model, average_decay)
+        self.average = None if average_decay is None else ModelEMA(model, average_decay)
         self.parallel = None
         if comm.get_world_size() > 1:
             self.parallel = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
@@ -83,7 +83,7 @@ class Step:
             self.model.load_state_dict(state["current_weights"])
 
 
-class WeightAverage:
+class ModelEMA:
     """An exponential moving average, over about the last tenth of the steps so far until ``decay`` is the slower."""
 
     def __init__(self, model: nn.Module, decay: float) -> None:

@@ -13,26 +13,26 @@ from detectron2.utils.env import seed_all_rng
 from detectron2.utils.events import EventWriter, JSONWriter, TensorboardXWriter
 from omegaconf import DictConfig
 
+from ..checkpoint.file import Checkpoint, load_exactly, smoke_test
+from ..checkpoint.pretrained import load_pretrained
+from ..checkpoint.spec import ModelSpec
 from ..config.settings import DataSettings, TrainSettings, read_settings
-from ..console import logger
 from ..data.inputs import Input
 from ..data.loader import TrainLoader, default_workers
 from ..data.mapper import Mapper
-from ..errors import UserError, blaming
 from ..evaluation.coco import Evaluator
-from .acceleration import accelerate
-from .checkpoint import Checkpoint, load_exactly, try_out
-from .compiling import require_compiler
-from .description import Description
+from ..inference.runner import InferenceRunner
+from ..runtime.acceleration import accelerate
+from ..runtime.compiling import require_compiler
+from ..runtime.device import Runtime, explaining_out_of_memory
+from ..utils.console import logger
+from ..utils.errors import UserError, as_user_error
 from .hooks import SaveProgress, ShowProgress, StopTraining, Validate, WriteMetrics
 from .monitor import LossMonitor
-from .pretrained import load_pretrained
 from .run_folder import RunFolder
-from .runtime import Runtime, explaining_out_of_memory
-from .scoring import Detector
-from .solver import Plan, Schedule, build_optimizer
-from .splits import TrainingData
+from .solver import Schedule, ScheduleConfig, build_optimizer
 from .step import Step
+from .training_data import TrainingData
 
 VALIDATION_LOSS_IMAGES = 128
 
@@ -51,29 +51,29 @@ class Trainer(DefaultTrainer):
         self.data = TrainingData.load(data, needs_proposals=cfg.model.get("proposal_generator", {}) is None)
 
         seed_all_rng(self.settings.seed)
-        description = Description.of(cfg.model, data, self.data.classes, self.data.category_ids)
-        description.make_room_for(self.data.train + self.data.val)
-        model = description.build()
-        try_out(model.eval())
+        spec = ModelSpec.of(cfg.model, data, self.data.classes, self.data.category_ids)
+        spec.raise_detection_limit(self.data.train + self.data.val)
+        model = spec.build()
+        smoke_test(model.eval())
         runtime = Runtime.place(model, self.settings.device, self.settings.precision)
         if self.settings.compile:
             require_compiler(runtime.device)  # before an earlier run is overwritten
-        self.detector = Detector(model, description, runtime)
+        self.detector = InferenceRunner(model, spec, runtime)
 
         optimizer = build_optimizer(cfg.optimizer, model)
-        self.plan = Plan.of(self.settings, data.batch_size, len(self.data.train), optimizer)
+        self.plan = ScheduleConfig.of(self.settings, data.batch_size, len(self.data.train), optimizer)
         self.max_iter, self.scheduler = self.plan.max_iter, Schedule(optimizer, cfg.lr_multiplier, self.plan)
         self._trainer = Step(
             model, optimizer, runtime, clip_norm=self.settings.clip_norm, average_decay=self.settings.average_decay
         )
         self.plain_mapper = Mapper(
-            description.preprocessor,
+            spec.preprocessor,
             targets=True,
             ignore_crowds=data.ignore_crowds,
             masks=data.masks,
             max_proposals=data.train_proposals,
         )
-        with blaming("Training does not run as configured"):
+        with as_user_error("Training does not run as configured"):
             self.data_loader = self._build_loader()
             self.detector.loss(self.data.train[:1], self.data_loader.dataset.mapper, 1)
         self.monitor, self.validation = LossMonitor(), Validate()
@@ -97,7 +97,7 @@ class Trainer(DefaultTrainer):
             except (KeyError, TypeError, ValueError) as error:
                 raise UserError(f"{self.folder.resume_point}: has no usable state to resume ({error!r}).") from error
         elif self.settings.init_checkpoint:
-            load_pretrained(self.model, self.detector.description, self.settings.init_checkpoint)
+            load_pretrained(self.model, self.detector.spec, self.settings.init_checkpoint)
             if self._trainer.average is not None:
                 self._trainer.average.restart()
         comm.synchronize()
@@ -165,7 +165,7 @@ class Trainer(DefaultTrainer):
             with self._trainer.best_weights():
                 weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.model.state_dict().items()}
             training = (training or self.state_dict()) | {"validation": self.data.validation_digest}
-            Checkpoint(self.detector.description, weights, training).save(path)
+            Checkpoint(self.detector.spec, weights, training).save(path)
         comm.synchronize()
 
     def state_dict(self) -> dict[str, Any]:
@@ -178,7 +178,7 @@ class Trainer(DefaultTrainer):
     def _resume(self, path: Path) -> None:
         checkpoint, recipe = Checkpoint.load(path), self._recipe()
         before = checkpoint.training["recipe"]
-        if checkpoint.description.classes != self.data.classes:
+        if checkpoint.spec.classes != self.data.classes:
             raise UserError(f"{path} has other classes than the data. Fine-tune it with train.init_checkpoint instead.")
         for key in "optimizer", "trained tensors":
             if before[key] != recipe[key]:
@@ -190,7 +190,7 @@ class Trainer(DefaultTrainer):
         if checkpoint.training.get("validation") != self.data.validation_digest:
             logger.warning("The validation images or labels have changed, so the best score starts afresh.")
             self.validation.best, self.validation.misses = -1.0, 0
-        if checkpoint.description.model != self.detector.description.model:
+        if checkpoint.spec.model != self.detector.spec.model:
             logger.warning("The model's settings have changed: this command's values apply.")
         for key, value in recipe.items():
             if before.get(key, value) != value:

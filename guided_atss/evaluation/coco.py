@@ -13,8 +13,8 @@ from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 from detectron2.structures import Instances
 from detectron2.utils import comm
 
-from ..console import logger
-from ..errors import UserError
+from ..utils.console import logger
+from ..utils.errors import UserError
 from .objects import Record, area_of, objects_of
 from .recall import Scores, count_guidance, count_proposals, guidance_scores, proposal_scores
 from .tables import format_results

@@ -11,9 +11,9 @@ from detectron2.utils.visualizer import VisImage, Visualizer
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from torch.nn.functional import max_pool2d
 
-from ..colours import Colour, class_colour
-from ..data.problems import printable
-from ..modeling.guided_anchoring import LevelGuidance
+from ..modeling.dense.guided_anchoring import LevelGuidance
+from ..utils.colours import Colour, class_colour
+from ..utils.text import printable
 
 SMALLEST_PICTURE = 640  # the longer side: a smaller photo is enlarged, so that its labels can be read
 PANEL = 480  # the longer side of each photo in a picture that holds several

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from ..data.images import read_image
-from ..data.problems import printable
+from ..utils.text import printable
 from .coco import Evaluator
 from .diagnosis import Diagnosis, OperatingPoint
 from .drawing import PANEL, Canvas, labels_of, plot_text, tile

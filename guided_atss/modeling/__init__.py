@@ -4,19 +4,20 @@ from .anchors import AnchorGenerator, Anchors
 from .assigners.atss import ATSSAssigner
 from .assigners.fcos import FCOSAssigner
 from .assigners.max_iou import IoUAssigner
-from .backbone import FeaturePyramid, ResNet
-from .coders import BoxCoder, PointCoder
-from .criterion import Criterion
-from .guided_anchoring import GuidedAnchoring, LocationBranch, ShapeBranch
-from .head import DenseHead
-from .one_stage import OneStageDetector
-from .pooler import Pooler
-from .rpn import DenseRPN
-from .sampler import Sampler
-from .selector import Selector
+from .backbone.fpn import FeaturePyramid
+from .backbone.resnet import ResNet
+from .backbone.timm_backbone import TimmBackbone
+from .dense.coders import BoxCoder, PointCoder
+from .dense.criterion import Criterion
+from .dense.guided_anchoring import GuidedAnchoring, LocationBranch, ShapeBranch
+from .dense.head import DenseHead
+from .dense.sampler import Sampler
+from .dense.selector import Selector
+from .meta_arch.one_stage import OneStageDetector
+from .meta_arch.roi_heads import BoxPredictor, Pooler
+from .meta_arch.rpn import DenseRPN
+from .meta_arch.two_stage import TwoStageDetector
 from .structures import BACKGROUND, IGNORED, GroundTruth
-from .timm_backbone import TimmBackbone
-from .two_stage import BoxPredictor, TwoStageDetector
 
 __all__ = [
     "BACKGROUND",

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..ops.pyramid import LevelShapes, cell_positions, paint, take
 from .structures import GroundTruth
 
-CANVAS_MULTIPLE = 32  # an image alone is padded to this; cells beyond that exist only because of its batch
+SIZE_DIVISIBILITY = 32  # an image alone is padded to this; cells beyond that exist only because of its batch
 
 
 class Level(NamedTuple):
@@ -76,7 +76,7 @@ class AnchorGenerator(nn.Module):
         return len(self.shapes)
 
     def forward(self, shapes: LevelShapes, image_sizes: Tensor) -> Anchors:
-        canvas = ceil_div(image_sizes.flip(-1), CANVAS_MULTIPLE) * CANVAS_MULTIPLE  # (N, 2) width, height
+        canvas = ceil_div(image_sizes.flip(-1), SIZE_DIVISIBILITY) * SIZE_DIVISIBILITY  # (N, 2) width, height
         levels, boxes, strides, valid = [], [], [], []
         start = 0
         for stride, (height, width) in zip(self.strides, shapes, strict=True):

@@ -65,7 +65,7 @@ class Detections(NamedTuple):
         return [Detections(*(field[image, :count] for field in self)) for image, count in enumerate(counts)]
 
 
-class Term(NamedTuple):
+class LossTerm(NamedTuple):
     """A loss or a statistic as ``total / max(divisor, 1)``, kept apart so that no collective runs inside a step."""
 
     total: Tensor

@@ -20,16 +20,16 @@ from torch import Tensor
 from guided_atss import UserError, load_config
 from guided_atss.config.overrides import apply_overrides
 from guided_atss.config.settings import DataSettings, read_settings
-from guided_atss.console import progress_bar, show_messages
 from guided_atss.data.dataset import load_dataset
 from guided_atss.data.images import read_image
 from guided_atss.data.inputs import Preprocessor
-from guided_atss.errors import did_you_mean, exit_on_user_error
 from guided_atss.evaluation.drawing import SMALLEST_PICTURE, WHITE, Canvas, plot_text, tile
 from guided_atss.evaluation.tables import table
 from guided_atss.modeling import GroundTruth
-from guided_atss.modeling.shell import canvas_size
+from guided_atss.modeling.meta_arch.base import padded_size
 from guided_atss.ops.boxes import centers
+from guided_atss.utils.console import progress_bar, show_messages
+from guided_atss.utils.errors import did_you_mean, exit_on_user_error
 
 HERE = Path(__file__).parent
 CONFIGS = [str(HERE / "retinanet_improved.py"), str(HERE / "ssc_box.py"), "atss/atss_R_50_FPN_1x"]
@@ -76,7 +76,7 @@ class Rule:
         scaled = Boxes(boxes.tensor * zoom)
         gt = GroundTruth.pad([Instances(size, gt_boxes=scaled, gt_classes=torch.zeros(len(boxes), dtype=torch.long))])
 
-        (height, width), strides = canvas_size(*size), self.generator.strides
+        (height, width), strides = padded_size(*size), self.generator.strides
         shapes = [(-(-height // stride), -(-width // stride)) for stride in strides]
         anchors = self.generator(shapes, torch.tensor([size]))
         matches = self.assigner(anchors, gt)[0]

@@ -10,7 +10,7 @@ from PIL import Image
 from guided_atss.data import decoding
 from guided_atss.data.check import check_dataset, contact_sheet
 from guided_atss.data.dataset import load_dataset
-from guided_atss.errors import UserError
+from guided_atss.utils.errors import UserError
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 from label_files import PHOTOS, boxes_of, coco_document, kinds, photo, write, write_coco
 
 from guided_atss.data.dataset import Dataset, load_dataset
-from guided_atss.errors import UserError
+from guided_atss.utils.errors import UserError
 
 
 def dataset_of(**splits):

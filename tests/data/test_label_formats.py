@@ -26,7 +26,7 @@ from PIL import Image
 
 from guided_atss.data.dataset import load_dataset
 from guided_atss.data.images import read_image
-from guided_atss.errors import UserError
+from guided_atss.utils.errors import UserError
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=25)
 NAMES = ["cat", "potted plant", "猫", "no", "007", "$5_$10", "a<b&c", "../up"]

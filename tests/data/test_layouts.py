@@ -24,7 +24,7 @@ from label_files import (
 
 import guided_atss
 from guided_atss.data.dataset import load_dataset
-from guided_atss.errors import UserError
+from guided_atss.utils.errors import UserError
 
 OTHERS = {"a": [("cat", 1, 2, 11, 12)]}  # Named like a training photo, as when each split counts from 1.
 

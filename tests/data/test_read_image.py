@@ -5,7 +5,7 @@ from PIL import Image
 
 from guided_atss.data import images
 from guided_atss.data.images import read_header, read_image
-from guided_atss.errors import UserError
+from guided_atss.utils.errors import UserError
 
 NOISE = np.random.default_rng(0).integers(0, 256, (40, 60, 3), dtype=np.uint8)
 

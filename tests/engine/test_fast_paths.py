@@ -10,11 +10,11 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from guided_atss.engine.compiling import compile_model
-from guided_atss.engine.graphs import CudaRecorder, GraphRunner
-from guided_atss.engine.runtime import Runtime
 from guided_atss.engine.step import Step
 from guided_atss.modeling import Sampler
+from guided_atss.runtime.compiling import compile_model
+from guided_atss.runtime.cuda_graphs import CudaRecorder, GraphRunner
+from guided_atss.runtime.device import Runtime
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DENSE = [ATSS, GUIDED_ATSS, guided("retinanet"), guided("ga_retinanet"), guided("rpn"), guided("ga_rpn")]

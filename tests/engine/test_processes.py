@@ -10,11 +10,11 @@ import torch
 from detectron2.utils import comm
 from tiny import ATSS, random_input, shrinking, tiny_model
 
+from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.cli import main
-from guided_atss.engine.checkpoint import Checkpoint
 from guided_atss.engine.launch import launch
-from guided_atss.engine.runtime import Runtime
 from guided_atss.engine.step import Step
+from guided_atss.runtime.device import Runtime
 
 TRAIN_NET = Path(__file__).parents[2] / "train_net.py"
 OBJECTS = [(4, 1, 2, 6), (3, 5, 0, 0), (0, 0, 0, 0)]  # per image; the second process gets the last two

@@ -9,15 +9,15 @@ import pytest
 import torch
 from detectron2.engine import DefaultTrainer
 from detectron2.engine.hooks import CallbackHook
-from tiny import ATSS, guided, random_input, tiny_config, tiny_description, tiny_model
+from tiny import ATSS, guided, random_input, tiny_config, tiny_model, tiny_spec
 
 from guided_atss import Trainer, UserError
+from guided_atss.checkpoint.file import Checkpoint
+from guided_atss.checkpoint.pretrained import load_pretrained
 from guided_atss.config.settings import TrainSettings
-from guided_atss.engine.checkpoint import Checkpoint
-from guided_atss.engine.pretrained import load_pretrained
-from guided_atss.engine.runtime import Runtime
-from guided_atss.engine.solver import Plan
+from guided_atss.engine.solver import ScheduleConfig
 from guided_atss.engine.step import Step
+from guided_atss.runtime.device import Runtime
 
 
 @pytest.fixture
@@ -148,20 +148,20 @@ def test_running_out_of_memory_says_what_to_change(trainer):
 
 def test_rate_warmup_and_length_follow_the_batch():
     sgd = torch.optim.SGD([torch.zeros(1)])
-    stock, small = (Plan.of(TrainSettings(), batch, 117_266, sgd) for batch in (16, 2))
+    stock, small = (ScheduleConfig.of(TrainSettings(), batch, 117_266, sgd) for batch in (16, 2))
     assert (stock.max_iter, stock.warmup_iters, stock.lr_scale) == (87_950, 500, 1)
     assert (small.max_iter, small.warmup_iters, small.lr_scale) == (703_596, 4000, 1 / 8)
-    assert Plan.of(TrainSettings(max_iter=300), 16, 117_266, sgd).warmup_iters == 150
+    assert ScheduleConfig.of(TrainSettings(max_iter=300), 16, 117_266, sgd).warmup_iters == 150
 
 
 def test_the_detection_limit_follows_dense_data():
     for name in ATSS, guided("ga_faster_rcnn"):
-        description = tiny_description(name)
-        description.make_room_for([{"annotations": [{}] * 93}])
-        assert description.max_detections == 100
-        description.make_room_for([{"annotations": [{}] * 500}])
-        assert description.max_detections == 1000
-    assert description.build().proposal_generator.selector.max_detections == 2000
+        spec = tiny_spec(name)
+        spec.raise_detection_limit([{"annotations": [{}] * 93}])
+        assert spec.max_detections == 100
+        spec.raise_detection_limit([{"annotations": [{}] * 500}])
+        assert spec.max_detections == 1000
+    assert spec.build().proposal_generator.selector.max_detections == 2000
 
 
 @pytest.mark.parametrize("precision", ["float32", "float16"])
@@ -182,14 +182,14 @@ def test_accumulating_copies_of_a_batch_steps_as_the_batch_does(precision):
 
 @pytest.mark.parametrize("classes", [[str(number) for number in range(80)], ["cat", "dog", "fox"]])
 def test_fine_tuning_to_other_classes_resets_only_the_class_layer(tmp_path, caplog, classes):
-    theirs = tiny_description()
+    theirs = tiny_spec()
     theirs.classes, theirs.category_ids = classes, list(range(len(classes)))
     theirs.model["head"]["num_classes"] = len(classes)
     weights = {key: tensor + 1 for key, tensor in theirs.build().state_dict().items()}
     Checkpoint(theirs, weights).save(tmp_path / "theirs.pth")
     model = tiny_model()
     with caplog.at_level("INFO", "detectron2"):
-        load_pretrained(model, tiny_description(), str(tmp_path / "theirs.pth"))
+        load_pretrained(model, tiny_spec(), str(tmp_path / "theirs.pth"))
     changed = [key for key, tensor in model.state_dict().items() if not torch.equal(tensor, weights[key])]
     assert changed == ["head.cls_score.weight", "head.cls_score.bias"]
     assert model.head.cls_score.bias.tolist() == pytest.approx([-math.log(99)] * 3)
@@ -201,10 +201,10 @@ def test_fine_tuning_to_other_classes_resets_only_the_class_layer(tmp_path, capl
     [("model.backbone.bottom_up.width=4", "same backbone"), ("model.input_format=BGR", "model.input_format=BGR")],
 )
 def test_weights_of_another_backbone_are_refused(tmp_path, override, message):
-    theirs = tiny_description(ATSS, override)
+    theirs = tiny_spec(ATSS, override)
     Checkpoint(theirs, theirs.build().state_dict()).save(tmp_path / "theirs.pth")
     with pytest.raises(UserError, match=message):
-        load_pretrained(tiny_model(), tiny_description(), str(tmp_path / "theirs.pth"))
+        load_pretrained(tiny_model(), tiny_spec(), str(tmp_path / "theirs.pth"))
 
 
 def test_timm_names_fill_our_resnet_with_the_same_function():

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from guided_atss.errors import UserError
 from guided_atss.evaluation.coco import Evaluator, format_results, result_rows
+from guided_atss.utils.errors import UserError
 
 BOX = [10, 20, 50, 80]
 SUMMARY = ["AP", "AP50", "AP75", "APs", "APm", "APl"]

@@ -17,14 +17,14 @@ from parity import peer_cases as cases
 from parity.peer_errors import compared, detect, detection_errors
 
 from guided_atss import Predictor, UserError, load_config
+from guided_atss.checkpoint.file import Checkpoint
+from guided_atss.checkpoint.pretrained import load_pretrained
+from guided_atss.checkpoint.spec import ModelSpec
 from guided_atss.commands.import_mmdet import import_mmdet
 from guided_atss.config.settings import DataSettings
-from guided_atss.engine.checkpoint import Checkpoint
-from guided_atss.engine.description import Description
-from guided_atss.engine.pretrained import load_pretrained
-from guided_atss.interop.mmdet_config import Section, parse_config
-from guided_atss.interop.mmdet_file import read_mmdet_file
-from guided_atss.interop.mmdet_settings import translate
+from guided_atss.interop.mmdet.config import Section, parse_config
+from guided_atss.interop.mmdet.file import read_mmdet_file
+from guided_atss.interop.mmdet.settings import translate
 
 RECORDED = Path(__file__).parent / "mmdet_checkpoints"
 PYTORCH_STYLE = [
@@ -84,7 +84,7 @@ def test_a_runners_checkpoint_gives_its_detections(name, tmp_path):
     assert any("HistoryBuffer" in named for named in torch.serialization.get_unsafe_globals_in_checkpoint(saved.path))
     checkpoint = saved.imported()
     saved.assert_same_detections(checkpoint)
-    assert checkpoint.description.classes == cases.CLASSES
+    assert checkpoint.spec.classes == cases.CLASSES
 
     photo = cases.seeded_image(*saved.pair.photo).permute(1, 2, 0).numpy()  # of the size that its config resizes to
     (found,) = Predictor(saved.output, device="cpu", precision="float32")(photo).values()
@@ -98,9 +98,9 @@ def test_the_printed_overrides_serve_for_fine_tuning(tmp_path, caplog):
         checkpoint = saved.imported()
     overrides = shlex.split(caplog.messages[-1].rpartition(": ")[2])
     cfg = load_config(saved.pair.ours, overrides)
-    description = Description.of(cfg.model, DataSettings(), cases.CLASSES, cases.CLASSES)
-    model = description.build()
-    load_pretrained(model, description, str(saved.output))
+    spec = ModelSpec.of(cfg.model, DataSettings(), cases.CLASSES, cases.CLASSES)
+    model = spec.build()
+    load_pretrained(model, spec, str(saved.output))
     assert model.input_format == "BGR"
     torch.testing.assert_close(dict(model.state_dict()), checkpoint.weights, rtol=0, atol=0)
 
@@ -111,7 +111,7 @@ def test_mmdetections_shipped_settings_are_ours(name):
     test_data = {"dataset": {"pipeline": [{"type": "Resize", "scale": [1333, 800], "keep_ratio": True}]}}
     family, values = translate(Section(compared(name).about["settings"] | {"test_dataloader": test_data}))
     assert family == cases.PAIRS[name].ours
-    described = compared(name).description
+    described = compared(name).spec
     same = described.overridden(f"{key}={str(value).replace(' ', '')}" for key, value in values.items())
     assert_within(described.model, same.model)
 
@@ -139,15 +139,13 @@ def test_no_detection_is_lost_to_the_location_filter(background, sign, tmp_path)
 
 
 def test_overrides_have_the_last_word(tmp_path):
-    description = (
-        Saved("ga_retinanet", tmp_path).imported("model.guide.location.threshold=0.2", "data.size=99").description
-    )
-    assert (description.model["guide"]["location"]["threshold"], description.size) == (0.2, 99)
+    spec = Saved("ga_retinanet", tmp_path).imported("model.guide.location.threshold=0.2", "data.size=99").spec
+    assert (spec.model["guide"]["location"]["threshold"], spec.size) == (0.2, 99)
 
 
 def test_another_shorter_side_leaves_the_cap(atss):
     atss.rewrite("348,", "1333,")
-    described = atss.imported().description
+    described = atss.imported().spec
     assert (described.size, described.max_size) == (252, 1333)
 
 
@@ -211,7 +209,7 @@ def test_without_a_config_the_style_must_be_stated(atss):
     atss.assert_refused("holds no config.*stride_in_1x1", *SHRUNK_ATSS, *PYTORCH_STYLE[1:])
     checkpoint = atss.imported(*SHRUNK_ATSS, *PYTORCH_STYLE)
     atss.assert_same_detections(checkpoint)
-    assert checkpoint.description.classes == ["0", "1", "2", "3", "4"]
+    assert checkpoint.spec.classes == ["0", "1", "2", "3", "4"]
 
 
 def test_the_layout_of_mmdetection_2(atss):
@@ -232,14 +230,14 @@ data = dict(test=dict(ann_file='data/' + 'val.json', pipeline=pipeline))
     torch.save(content, atss.path, _use_new_zipfile_serialization=False)
     checkpoint = atss.imported()
     atss.assert_same_detections(checkpoint)
-    assert (checkpoint.description.classes, checkpoint.description.size) == (cases.CLASSES, 480)
+    assert (checkpoint.spec.classes, checkpoint.spec.size) == (cases.CLASSES, 480)
 
 
 def test_coco_classes_get_cocos_ids(tmp_path):
     saved, names = Saved("ga_rpn", tmp_path), MetadataCatalog.get("coco_2017_val").thing_classes
     saved.rewrite(dataset_meta={"classes": names})
-    description = saved.imported().description
-    assert dict(zip(description.classes, description.category_ids, strict=True))["toothbrush"] == 90
+    spec = saved.imported().spec
+    assert dict(zip(spec.classes, spec.category_ids, strict=True))["toothbrush"] == 90
 
 
 def test_nothing_in_a_file_is_run(atss, tmp_path):

@@ -10,14 +10,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from tiny import ATSS, CLASSES, GUIDED_ATSS, guided, random_boxes, shrinking, tiny_description, tiny_model
+from tiny import ATSS, CLASSES, GUIDED_ATSS, guided, random_boxes, shrinking, tiny_model, tiny_spec
 
 from guided_atss import Predictor, UserError
+from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.cli import main
-from guided_atss.engine.checkpoint import Checkpoint
-from guided_atss.interop.onnx_check import open_session, run_onnx, run_torch, verify
-from guided_atss.interop.onnx_graph import TensorDetector
-from guided_atss.interop.onnx_ops import OPSET, TRANSLATIONS
+from guided_atss.interop.onnx.graph import TensorDetector
+from guided_atss.interop.onnx.ops import OPSET, TRANSLATIONS
+from guided_atss.interop.onnx.verify import open_session, run_onnx, run_torch, verify
 from guided_atss.ops.nms import DROPPED, nms
 
 ROOT = Path(__file__).parents[2]
@@ -47,7 +47,7 @@ def assert_same(ours, theirs):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_file_of_standard_operators_matches_pytorch(name, tmp_path):
     detector, path = TensorDetector(tiny_model(*MODELS[name], lively=True)), tmp_path / "model.onnx"
-    Checkpoint(tiny_description(*MODELS[name]), detector.model.state_dict()).save(tmp_path / "model.pth")
+    Checkpoint(tiny_spec(*MODELS[name]), detector.model.state_dict()).save(tmp_path / "model.pth")
     main(["export", str(tmp_path / "model.pth"), str(path)])
     model, session = onnx.load(path), open_session(str(path))
     assert {node.domain for node in model.graph.node} == {""} and not model.functions
@@ -135,7 +135,7 @@ def test_nms_keeps_the_same_boxes_in_onnx(suppress, images, count, dropped, seed
 
 def test_what_cannot_be_exported_is_refused_and_nothing_is_written(tmp_path):
     name, path = guided("fast_rcnn"), tmp_path / "model.pth"
-    Checkpoint(tiny_description(name), tiny_model(name).state_dict()).save(path)
+    Checkpoint(tiny_spec(name), tiny_model(name).state_dict()).save(path)
     for output, message in (tmp_path / "model.onnx", "needs proposals"), (path, r"ends in \.onnx"):
         with pytest.raises(SystemExit, match=message):
             main(["export", str(path), str(output)])
@@ -146,7 +146,7 @@ def test_proposals_with_very_low_scores_keep_their_order(tmp_path):
     """A trained RPN scores most of its thousand proposals far below 1e-4."""
     model = tiny_model(guided("rpn"), lively=True)
     model.proposal_generator.head.cls_score.bias.data.fill_(-20)
-    Checkpoint(tiny_description(guided("rpn")), model.state_dict()).save(tmp_path / "model.pth")
+    Checkpoint(tiny_spec(guided("rpn")), model.state_dict()).save(tmp_path / "model.pth")
     main(["export", str(tmp_path / "model.pth"), str(tmp_path / "model.onnx")])
     images = noise(1, 64, 96)
     (ours,) = run_onnx(open_session(str(tmp_path / "model.onnx")), images)

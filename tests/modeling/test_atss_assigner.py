@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 from tiny import random_boxes
 
 from guided_atss.modeling import BACKGROUND, IGNORED, AnchorGenerator, ATSSAssigner, GroundTruth
-from guided_atss.modeling.criterion import centerness
-from guided_atss.modeling.shell import canvas_size
+from guided_atss.modeling.dense.criterion import centerness
+from guided_atss.modeling.meta_arch.base import padded_size
 
 STRIDES = [8, 16, 32, 64, 128]
 
 
 def scene(sizes, boxes, ratios=(1.0,), offset=0.0):
-    height, width = canvas_size(*map(max, zip(*sizes, strict=True)))
+    height, width = padded_size(*map(max, zip(*sizes, strict=True)))
     generator = AnchorGenerator(strides=STRIDES, scales=[8.0], ratios=ratios, offset=offset)
     anchors = generator([(-(-height // s), -(-width // s)) for s in STRIDES], torch.tensor(sizes))
     instances = [

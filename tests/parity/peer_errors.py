@@ -14,9 +14,9 @@ from parity import peer_cases as cases
 
 from configs.common.variants import use_caffe_style
 from guided_atss import load_config
+from guided_atss.checkpoint.spec import ModelSpec
 from guided_atss.config.settings import DataSettings
-from guided_atss.engine.description import Description
-from guided_atss.interop.mmdet_names import convert_weights, our_name
+from guided_atss.interop.mmdet.names import convert_weights, our_name
 from guided_atss.modeling import Sampler
 
 LOSS_NAMES = {
@@ -88,8 +88,8 @@ class Comparison:
         self.answers = dict(np.load(path))
         self.about = json.loads(self.answers["about"].item())
         self.cfg = shrunken_config(self.pair)
-        self.description = Description.of(self.cfg.model, DataSettings(), cases.CLASSES, cases.CLASSES)
-        self.model = self.description.build()
+        self.spec = ModelSpec.of(self.cfg.model, DataSettings(), cases.CLASSES, cases.CLASSES)
+        self.model = self.spec.build()
         weights = cases.seeded_weights(self.about["shapes"], self.pair)
         self.model.load_state_dict(convert_weights(weights, self.model))
 

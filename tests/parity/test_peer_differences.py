@@ -21,9 +21,9 @@ from guided_atss.modeling import (
     Selector,
     ShapeBranch,
 )
-from guided_atss.modeling.adaption import FeatureAdaption
-from guided_atss.modeling.criterion import divide_terms
-from guided_atss.modeling.structures import BACKGROUND, IGNORED, Predictions, Term
+from guided_atss.modeling.dense.adaption import FeatureAdaption
+from guided_atss.modeling.dense.criterion import divide_terms
+from guided_atss.modeling.structures import BACKGROUND, IGNORED, LossTerm, Predictions
 
 
 def grid(side, strides=(8,), scales=(8.0,), image=None):
@@ -116,7 +116,7 @@ def test_the_floor_is_under_the_summed_count():
         mock.patch("detectron2.utils.comm.get_world_size", return_value=2),
         mock.patch("torch.distributed.all_reduce", add_other_process),
     ):
-        loss = divide_terms({"loss": Term(torch.tensor(3.0), torch.tensor(0.8), across_ranks=True)})["loss"]
+        loss = divide_terms({"loss": LossTerm(torch.tensor(3.0), torch.tensor(0.8), across_ranks=True)})["loss"]
     assert loss.item() == pytest.approx(3 / (1.5 / 2))  # MMDetection: 3 / max(1.5 / 2, 1)
 
 

@@ -6,7 +6,7 @@ from parity import peer_cases as cases
 from parity.peer_errors import Comparison, as_input, compared
 
 from guided_atss.engine.solver import WARMUP_START
-from guided_atss.interop.mmdet_names import our_name
+from guided_atss.interop.mmdet.names import our_name
 
 TOLERANCE = 1e-4
 GUIDED = [name for name in cases.PAIRS if name.startswith("ga_")]

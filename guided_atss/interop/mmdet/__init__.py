@@ -1,0 +1,1 @@
+"""Importing MMDetection's checkpoints."""

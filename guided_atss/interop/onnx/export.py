@@ -1,0 +1,87 @@
+"""From a detector to an ONNX model of standard operators. See docs/deployment.md."""
+
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import onnx
+import torch
+from onnxscript import optimizer
+
+from ...checkpoint.spec import ModelSpec
+from ...utils.errors import UserError
+from .graph import OUTPUTS, TensorDetector
+from .ops import OPSET, TRANSLATIONS
+
+INPUT, THRESHOLD = "images", "score_threshold"
+RESIZE_RULE = (
+    "scale = min(size / shorter side, max_size / longer side); each side becomes int(side * scale + 0.5), "
+    "by antialiased bilinear interpolation. Boxes are x1, y1, x2, y2 in pixels of the resized image."
+)
+_AXES = {0: "batch", 1: "height", 2: "width"}
+_TRACED_SHAPE = (2, 300, 420, 3)  # no axis of any level has length 1, which tracing would take for a constant
+
+
+def to_onnx(detector: TensorDetector, spec: ModelSpec) -> onnx.ModelProto:
+    example = torch.zeros(_TRACED_SHAPE, dtype=torch.uint8), torch.tensor(float(detector.threshold))
+    try:
+        with _quiet(), torch.no_grad():
+            program = torch.onnx.export(
+                detector,
+                example,
+                input_names=[INPUT, THRESHOLD],
+                output_names=OUTPUTS,
+                dynamic_shapes=(_AXES, None),
+                opset_version=OPSET,
+                custom_translation_table=TRANSLATIONS,
+                dynamo=True,
+                optimize=False,
+                verbose=False,
+            )
+            assert program is not None
+            # Not the whole optimizer: onnxscript 0.5's mixes up the batch norms of convolutions that share an input.
+            optimizer.fold_constants(program.model)
+            optimizer.remove_unused_nodes(program.model)
+    except torch.onnx.OnnxExporterError as error:
+        reason = str(error.__cause__ or error).strip().partition("\n")[0][:300]
+        raise UserError(f"A part of this model has no form in ONNX: {reason}") from error
+    model = program.model_proto
+    for entry in (*model.graph.node, *model.graph.input, *model.graph.output, model.graph):
+        del entry.metadata_props[:]  # stack traces, with the paths of this computer
+    del model.graph.value_info[:]  # the tracer's formulas for shapes, which a runtime would take for names
+
+    del model.graph.input[1]
+    model.graph.initializer.add(name=THRESHOLD)
+    set_threshold(model, detector.threshold)
+    proposals = detector.heads is None and detector.first_stage is not detector.model
+    metadata = {
+        "classes": json.dumps(["object"] if proposals else spec.classes),
+        "category_ids": json.dumps([1] if proposals else spec.category_ids),
+        "size": str(spec.size),
+        "max_size": str(spec.max_size),
+        "resize": RESIZE_RULE,
+    }
+    onnx.helper.set_model_props(model, metadata)
+    return model
+
+
+def set_threshold(model: onnx.ModelProto, threshold: float) -> None:
+    """Change the lowest score that the model reports."""
+    (stored,) = (tensor for tensor in model.graph.initializer if tensor.name == THRESHOLD)
+    stored.CopyFrom(onnx.numpy_helper.from_array(np.array(threshold, np.float32), THRESHOLD))
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter's remarks concern its own workings."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)

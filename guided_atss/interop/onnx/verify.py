@@ -1,0 +1,95 @@
+"""Runs an ONNX model in ONNX Runtime, against the detector that it came from."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from PIL import Image, ImageDraw
+
+from ...utils.errors import UserError
+from .export import INPUT, set_threshold
+from .graph import TensorDetector
+
+BOX_TOLERANCE = 0.1  # pixels
+SCORE_TOLERANCE = 1e-3  # of the score
+TIE = 1e-6  # of the score: rounding decides between boxes this close
+MIN_AGREEMENT = 0.9  # rounding may tip a box over the NMS threshold, and that box then suppresses others
+
+
+def verify(model: onnx.ModelProto, detector: TensorDetector, size: int) -> tuple[int, int]:
+    """How many detections of the two sides have a twin on the other, and how many there are.
+
+    A trained model sees little in generated pictures, so the comparison is also made with no score threshold.
+    """
+    onnx.checker.check_model(model)
+    agreed = total = 0
+    for threshold in 0.0, detector.threshold:  # which leaves the model with its own
+        set_threshold(model, threshold)
+        session = open_session(model.SerializeToString())
+        for name, images in _cases(size):
+            with detector.asking(threshold):
+                pairs = zip(run_torch(detector, images), run_onnx(session, images), strict=True)
+            twins = np.concatenate([side for a, b in pairs for side in (_has_twin(a, b), _has_twin(b, a))])
+            if twins.sum() < np.floor(MIN_AGREEMENT * len(twins)) or (len(twins) and not twins.any()):
+                raise UserError(
+                    f"ONNX Runtime and PyTorch agree on only {twins.sum()} of {len(twins)} detections on {name}, "
+                    "so no file was written. Check that the model is trained and that its parts can be traced."
+                )
+            agreed, total = agreed + int(twins.sum()), total + len(twins)
+    return agreed, total
+
+
+def open_session(model: bytes | str) -> onnxruntime.InferenceSession:
+    """On as many threads as PyTorch has."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def run_onnx(session: onnxruntime.InferenceSession, images: np.ndarray) -> list[np.ndarray]:
+    """Each image's detections as rows of x1, y1, x2, y2, score and class."""
+    outputs = zip(*session.run(None, {INPUT: images}), strict=True)
+    return [np.column_stack(fields)[:count] for *fields, count in outputs]
+
+
+def run_torch(detector: TensorDetector, images: np.ndarray) -> list[np.ndarray]:
+    """The same from the model's own ``forward``, of which the export has traced only the parts."""
+    pixels = torch.from_numpy(images).permute(0, 3, 1, 2)
+    with torch.no_grad():
+        outputs = detector.model(
+            [{"image": image.flip(0) if detector.model.input_format == "BGR" else image} for image in pixels]
+        )
+    rows = []
+    for output in outputs:
+        if (found := output.get("instances")) is not None:
+            rows.append(np.column_stack([found.pred_boxes.tensor, found.scores, found.pred_classes]))
+        else:
+            scores = (found := output["proposals"]).objectness_logits.sigmoid()
+            rows.append(np.column_stack([found.proposal_boxes.tensor, scores, torch.zeros_like(scores)]))
+    return rows
+
+
+def _has_twin(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """For each of our rows. One that ties with another of ours needs a twin only in score and class."""
+    scores = ours[:, None, 4]
+    alike = (abs(scores - theirs[:, 4]) <= SCORE_TOLERANCE * scores) & (ours[:, None, 5] == theirs[:, 5])
+    same_box = abs(ours[:, None, :4] - theirs[:, :4]).max(-1) <= BOX_TOLERANCE
+    tied = (abs(scores - ours[:, 4]) <= TIE * scores).sum(1, keepdims=True) > 1
+    return (alike & (same_box | tied)).any(1)
+
+
+def _cases(size: int) -> Iterator[tuple[str, np.ndarray]]:
+    rng = np.random.default_rng(0)
+    yield "one image", np.stack([_picture(rng, size, size + 21)])
+    yield "a batch of three", np.stack([_picture(rng, 171, 110) for _ in range(3)])
+    yield "a blank image", np.zeros((1, 64, 96, 3), np.uint8)
+
+
+def _picture(rng: np.random.Generator, height: int, width: int) -> np.ndarray:
+    """Discs on a cloudy ground, with grain so that no two places look the same."""
+    image = Image.fromarray(rng.integers(120, size=(6, 6, 3), dtype=np.uint8)).resize((width, height))
+    for x, y, side in (rng.random((8, 3)) * [width, height, min(height, width) / 3]).tolist():
+        ImageDraw.Draw(image).ellipse((x, y, x + side, y + side), tuple(rng.integers(240, size=3).tolist()))
+    return np.asarray(image) + rng.integers(16, size=(height, width, 3), dtype=np.uint8)

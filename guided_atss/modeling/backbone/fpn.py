@@ -1,0 +1,41 @@
+"""Detectron2's FPN, set up as the two papers' reference models have it."""
+
+from collections.abc import Sequence
+
+from detectron2.modeling import FPN, Backbone
+from detectron2.modeling.backbone.fpn import LastLevelMaxPool, LastLevelP6P7
+from torch import Tensor, nn
+
+
+class LinearP6P7(LastLevelP6P7):
+    """Without the ReLU between the two convolutions, like MMDetection's."""
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        p6 = self.p6(x)
+        return [p6, self.p7(p6)]
+
+
+class FeaturePyramid(FPN):
+    """Detectron2's FPN, with its extra levels sized from the backbone.
+
+    Args:
+        extra_from: P6 and P7 are convolved from this feature, "p5" or the backbone's last. None pools P6 from P5.
+        relu_before_p7: as RetinaNet's paper and Detectron2 have it.
+    """
+
+    def __init__(
+        self,
+        *,
+        bottom_up: Backbone,
+        in_features: Sequence[str],
+        out_channels: int = 256,
+        extra_from: str | None = "p5",
+        relu_before_p7: bool = False,
+    ) -> None:
+        top_block = LastLevelMaxPool()
+        if extra_from is not None:
+            in_channels = out_channels if extra_from == "p5" else bottom_up.output_shape()[extra_from].channels
+            top_block = (LastLevelP6P7 if relu_before_p7 else LinearP6P7)(in_channels, out_channels, extra_from)
+        super().__init__(bottom_up, list(in_features), out_channels, top_block=top_block)
+        for conv in [*self.lateral_convs, *self.output_convs, *top_block.children()]:
+            nn.init.xavier_uniform_(conv.weight)

@@ -1,0 +1,99 @@
+"""Detectron2's ResNet, set up as the two papers' reference models have it."""
+
+import re
+
+import torch
+from detectron2.layers import Conv2d
+from detectron2.modeling.backbone import resnet
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+TIMM_TO_DETECTRON2 = [
+    (r"^(conv1|bn1)", r"stem.\1"),
+    (r"^layer(\d)", lambda match: f"res{int(match[1]) + 1}"),
+    (r"bn(\d)", r"conv\1.norm"),
+    (r"downsample\.0", "shortcut"),
+    (r"downsample\.1", "shortcut.norm"),
+]
+
+
+class FixedStatsNorm(nn.Module):
+    """The tensors of a batch norm whose statistics never change. Unlike ``FrozenBatchNorm2d``, it can still learn."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    eps = 1e-5
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(channels)), nn.Parameter(torch.zeros(channels))
+        self.register_buffer("running_mean", torch.zeros(channels))
+        self.register_buffer("running_var", torch.ones(channels) - self.eps)  # caffe files hold no statistics
+
+
+class FoldedConv2d(nn.Module):
+    """A convolution and its ``FixedStatsNorm`` as one operation: the norm scales the weights, not the larger map."""
+
+    def __init__(self, conv: Conv2d) -> None:
+        super().__init__()
+        self.weight, self.norm = conv.weight, conv.norm
+        self.geometry = conv.stride, conv.padding, conv.dilation, conv.groups
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv2d(x, *self.folded(), *self.geometry)
+
+    def folded(self) -> tuple[Tensor, Tensor]:
+        scale = self.norm.weight * (self.norm.running_var + self.norm.eps).rsqrt()
+        return self.weight * scale[:, None, None, None], self.norm.bias - self.norm.running_mean * scale
+
+    def fused(self) -> nn.Conv2d:
+        """A plain convolution with the present weights folded in for good."""
+        out_channels, in_channels, *kernel = self.weight.shape
+        conv = nn.Conv2d(in_channels * self.geometry[3], out_channels, kernel, *self.geometry, device="meta")  # type: ignore
+        conv.weight, conv.bias = map(nn.Parameter, self.folded())
+        return conv
+
+
+class ResNet(resnet.ResNet):
+    """Detectron2's ResNet, with the same names for its weights.
+
+    Args:
+        norm: "fixed_stats" freezes batch statistics and trains scale and shift; "frozen" trains neither. Both are
+            folded into the convolutions and need pretrained weights. Any norm of Detectron2 ("BN", "GN") also works.
+        stride_in_1x1: true for caffe-style weights.
+        freeze_at: 1 freezes the stem, 2 the first stage too, and so on.
+        width: channels of the stem; narrower networks have no pretrained weights.
+    """
+
+    def __init__(
+        self, *, depth: int, norm: str = "fixed_stats", stride_in_1x1: bool = False, freeze_at: int = 2, width: int = 64
+    ) -> None:
+        blocks = {18: [2, 2, 2, 2], 34: [3, 4, 6, 3], 50: [3, 4, 6, 3], 101: [3, 4, 23, 3], 152: [3, 8, 36, 3]}
+        if depth not in blocks:
+            raise ValueError(f"depth must be one of {list(blocks)}, not {depth!r}")
+        folded = norm in ("fixed_stats", "frozen")
+        layer = FixedStatsNorm if folded else norm
+        stages, in_channels = [], width
+        for stage, count in enumerate(blocks[depth]):
+            block, out_channels, options = resnet.BasicBlock, width << stage, {}
+            if depth >= 50:
+                options = {"bottleneck_channels": out_channels, "stride_in_1x1": stride_in_1x1}
+                block, out_channels = resnet.BottleneckBlock, 4 * out_channels
+            strides = [2 if stage else 1] + [1] * (count - 1)
+            channels = {"in_channels": in_channels, "out_channels": out_channels}
+            stages.append(self.make_stage(block, count, stride_per_block=strides, norm=layer, **channels, **options))
+            in_channels = out_channels
+        stem = resnet.BasicStem(out_channels=width, norm=layer)
+        super().__init__(stem, stages, out_features=["res2", "res3", "res4", "res5"], freeze_at=freeze_at)
+
+        for name, conv in list(self.named_modules()):
+            if folded and isinstance(conv, Conv2d):
+                if norm == "frozen":
+                    conv.norm.requires_grad_(False)
+                self.set_submodule(name, FoldedConv2d(conv))
+
+    def rename_from_timm(self, name: str) -> str:
+        """Our name for a tensor of timm's, torchvision's or MMDetection's ResNet."""
+        for pattern, replacement in TIMM_TO_DETECTRON2:
+            name = re.sub(pattern, replacement, name)  # type: ignore[call-overload]
+        return name

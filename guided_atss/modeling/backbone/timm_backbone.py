@@ -1,0 +1,67 @@
+"""timm's networks as Detectron2 backbones."""
+
+from typing import Any
+
+from detectron2.modeling import Backbone
+from torch import Tensor, nn
+
+from ...utils.errors import did_you_mean
+
+
+class TimmBackbone(Backbone):
+    """A network of timm with random weights. Its maps are named as a ResNet's: "res3" at stride 8, "res4" at 16.
+
+    A checkpoint may come from a stranger, so no argument reaches timm that could make it read a file or the network.
+
+    Args:
+        name: an architecture, such as "convnext_tiny". Its weights come from ``train.init_checkpoint=timm/NAME``.
+        fixed_stats: batch norms keep their statistics in training. Set false to train from scratch.
+        drop_path_rate: of stochastic depth, where the architecture has it.
+        strict_img_size: set false for Swin, which otherwise takes one image size only.
+    """
+
+    def __init__(
+        self,
+        *,
+        name: str,
+        fixed_stats: bool = True,
+        drop_path_rate: float | None = None,
+        strict_img_size: bool | None = None,
+    ) -> None:
+        import timm  # slow to import, and needed only here
+
+        super().__init__()
+        if name not in (known := timm.list_models()):
+            raise ValueError(
+                f"name must be an architecture of timm, with no source, path or tag of weights, not {name!r}."
+                f"{did_you_mean(str(name), known)}"
+            )
+        self.network = timm.create_model(
+            name, pretrained=False, features_only=True, drop_path_rate=drop_path_rate, strict_img_size=strict_img_size
+        )
+        self.fixed_stats = fixed_stats
+        self.channels_last = getattr(self.network, "output_fmt", None) == "NHWC"
+        maps: Any = self.network.feature_info
+        strides, channels = maps.reduction(), maps.channels()
+        self._names = [f"res{stride.bit_length() - 1}" for stride in strides]  # of equal strides, the last counts
+        self._out_feature_strides = dict(zip(self._names, strides, strict=True))
+        self._out_feature_channels = dict(zip(self._names, channels, strict=True))
+        self._out_features = list(self._out_feature_strides)
+        self._tensor_names = set(self.network.state_dict())
+        self.train()
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        maps = [level.permute(0, 3, 1, 2) if self.channels_last else level for level in self.network(images)]
+        return dict(zip(self._names, maps, strict=True))
+
+    def train(self, mode: bool = True) -> "TimmBackbone":
+        super().train(mode)
+        for module in self.modules():
+            if self.fixed_stats and isinstance(module, nn.BatchNorm2d):
+                module.eval()
+        return self
+
+    def rename_from_timm(self, name: str) -> str:
+        """Our name for a tensor of timm's classifier, whose feature extractors flatten or wrap its modules."""
+        spellings = name.replace(".", "_", 1), f"model.{name}", f"body.{name}"
+        return "network." + next((spelling for spelling in spellings if spelling in self._tensor_names), name)

@@ -1,0 +1,1 @@
+"""The dense stage and its parts."""

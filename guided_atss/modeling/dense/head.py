@@ -1,0 +1,146 @@
+"""The convolutional head of every dense detector and proposal network here."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from detectron2.layers import Conv2d
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ...ops.group_norm import group_norm_relu
+from ...ops.pyramid import flatten_levels, level_shapes, split_levels, take
+from ..anchors import AnchorGenerator
+from ..structures import Predictions
+from .adaption import FeatureAdaption, hidden_std
+
+
+class Towers(NamedTuple):
+    """L maps ``(N, C, H, W)`` for classes and L for boxes; one list twice where the tower is shared."""
+
+    cls: list[Tensor]
+    box: list[Tensor]
+
+
+class GroupNormReLU(nn.GroupNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return group_norm_relu(x, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class DenseHead(nn.Module):
+    """Towers shared by all levels, optional feature adaption, then one convolution per output.
+
+    Args:
+        anchor_generator: read for the number of levels and of anchors per cell.
+        depth: 3x3 convolutions in a tower.
+        norm_groups: of GroupNorm in the towers; None for no norm.
+        shared_tower: classes and boxes use one tower, as in an RPN.
+        kernel_size: of the output convolutions, 1 or 3.
+        centerness: also predict centerness, from the box tower.
+        level_scales: multiply the deltas by a learned number per level.
+        prior: the class probability at the start of training.
+        box_bias: the deltas at the start of training.
+        adaption: fit each tower's features to the guided anchors before the outputs.
+        identity_adaption: the adaption starts by passing features through, rather than from random weights.
+        aligned_adaption: its taps lie on a grid over the anchor, and it has a norm. See ``FeatureAdaption``.
+    """
+
+    def __init__(
+        self,
+        *,
+        anchor_generator: AnchorGenerator,
+        num_classes: int,
+        channels: int = 256,
+        depth: int = 4,
+        norm_groups: int | None = None,
+        shared_tower: bool = False,
+        kernel_size: int = 3,
+        centerness: bool = False,
+        level_scales: bool = False,
+        prior: float = 0.01,
+        box_bias: float = 0.0,
+        adaption: bool = False,
+        identity_adaption: bool = False,
+        aligned_adaption: bool = False,
+    ) -> None:
+        super().__init__()
+        if kernel_size not in (1, 3):
+            raise ValueError(f"kernel_size must be 1 or 3, not {kernel_size!r}")
+        self.num_classes, self.kernel_size, self.per_cell = num_classes, kernel_size, anchor_generator.per_cell
+        self.cls_tower = _tower(channels, depth, norm_groups)
+        self.box_tower = None if shared_tower else _tower(channels, depth, norm_groups)
+        new_adaption = partial(FeatureAdaption, channels, identity=identity_adaption, aligned=aligned_adaption)
+        self.cls_adaption = new_adaption() if adaption else None
+        self.box_adaption = new_adaption() if adaption and not shared_tower else None
+        self.cls_score = output_conv(channels, self.per_cell * num_classes, kernel_size, logit(prior))
+        self.bbox_pred = output_conv(channels, self.per_cell * 4, kernel_size, box_bias)
+        self.centerness = output_conv(channels, self.per_cell, kernel_size) if centerness else None
+        self.scales = nn.Parameter(torch.ones(len(anchor_generator.strides))) if level_scales else None
+
+    def towers(self, features: Sequence[Tensor]) -> Towers:
+        cls = [self.cls_tower(level) for level in features]
+        return Towers(cls, cls if self.box_tower is None else [self.box_tower(level) for level in features])
+
+    def forward(self, towers: Towers, shapes: Tensor | None = None, needed: Tensor | None = None) -> Predictions:
+        """Predictions for all R anchors.
+
+        Args:
+            shapes: ``(N, P, 2)`` anchor shapes, in the form that the adaption takes.
+            needed: ``(N, P)``; predictions at other cells are left meaningless, which spares their adaption.
+        """
+        cls, box = towers
+        if self.cls_adaption is not None:
+            if needed is not None and self.kernel_size > 1:
+                around = split_levels(needed[..., None].float(), level_shapes(cls))
+                needed = flatten_levels([F.max_pool2d(level, 3, 1, 1) for level in around])[..., 0] > 0
+            cls = self.cls_adaption(cls, shapes, needed)
+            box = cls if self.box_adaption is None else self.box_adaption(box, shapes, needed)
+        return self._outputs(cls, box)
+
+    def at(self, towers: Towers, shapes: Tensor | None, index: Tensor) -> Predictions:
+        """Predictions for the ``(N, S)`` chosen anchors, equal to those of ``forward``."""
+        if self.cls_adaption is None or self.kernel_size > 1 or self.scales is not None or self.per_cell > 1:
+            logits, deltas, centerness = self(towers, shapes)
+            return Predictions(
+                take(logits, index), take(deltas, index), None if centerness is None else take(centerness, index)
+            )
+        # 1x1 outputs read their own cell alone, so no other cell needs adapting.
+        cls = self.cls_adaption.at(towers.cls, shapes, index)
+        box = cls if self.box_adaption is None else self.box_adaption.at(towers.box, shapes, index)
+        return self._outputs([cls], [box])
+
+    def _outputs(self, cls: Sequence[Tensor], box: Sequence[Tensor]) -> Predictions:
+        def per_anchor(maps: list[Tensor]) -> Tensor:
+            return flatten_levels(maps).float().unflatten(2, (self.per_cell, -1)).flatten(1, 2)
+
+        deltas = [self.bbox_pred(level) for level in box]
+        if self.scales is not None:
+            deltas = [level.float() * scale for level, scale in zip(deltas, self.scales.unbind(), strict=True)]
+        centerness = None if self.centerness is None else per_anchor([self.centerness(level) for level in box])[..., 0]
+        return Predictions(per_anchor([self.cls_score(level) for level in cls]), per_anchor(deltas), centerness)
+
+
+def logit(probability: float) -> float:
+    return math.log(probability / (1 - probability))
+
+
+def output_conv(in_channels: int, out_channels: int, kernel_size: int, bias: float = 0.0) -> nn.Conv2d:
+    conv = nn.Conv2d(in_channels, out_channels, kernel_size, padding=kernel_size // 2)
+    nn.init.normal_(conv.weight, std=0.01)
+    nn.init.constant_(conv.bias, bias)  # type: ignore[arg-type]
+    return conv
+
+
+def _tower(channels: int, depth: int, norm_groups: int | None) -> nn.Sequential:
+    tower = nn.Sequential()
+    for _ in range(depth):
+        if norm_groups is None:
+            conv = Conv2d(channels, channels, 3, padding=1, activation=F.relu_)
+            nn.init.zeros_(conv.bias)
+        else:
+            conv = Conv2d(channels, channels, 3, padding=1, bias=False, norm=GroupNormReLU(norm_groups, channels))
+        nn.init.normal_(conv.weight, std=hidden_std(channels) if norm_groups is None else 0.01)
+        tower.append(conv)
+    return tower

@@ -1,0 +1,75 @@
+"""From dense predictions to each image's best boxes."""
+
+import torch
+from torch import Tensor
+
+from ...ops.boxes import clip, nonempty
+from ...ops.nms import DROPPED, nms
+from ...ops.pyramid import take
+from ..anchors import Anchors
+from ..structures import Detections, Predictions
+from .coders import Coder
+
+
+class Selector:
+    """Takes each level's best candidates, decodes them and suppresses duplicates, all in fixed shapes.
+
+    Args:
+        score_threshold: a class probability must exceed this. Centerness multiplies it only afterwards.
+        candidates: how many to take from each level; by default ten times ``max_detections``.
+        rank: take the best anchor-class "pairs", or the best "anchors" with all their classes (GA-RetinaNet).
+        nms_within: boxes suppress each other within a "class", or within a "level" (proposals).
+    """
+
+    def __init__(
+        self,
+        *,
+        score_threshold: float = 0.05,
+        candidates: int | None = None,
+        nms_threshold: float = 0.6,
+        max_detections: int = 100,
+        rank: str = "pairs",
+        nms_within: str = "class",
+    ) -> None:
+        if rank not in ("pairs", "anchors"):
+            raise ValueError(f"rank must be 'pairs' or 'anchors', not {rank!r}")
+        if nms_within not in ("class", "level"):
+            raise ValueError(f"nms_within must be 'class' or 'level', not {nms_within!r}")
+        self.score_threshold, self.nms_threshold = score_threshold, nms_threshold
+        self.candidates, self.max_detections = candidates or 10 * max_detections, max_detections
+        self.rank, self.nms_within = rank, nms_within
+
+    def __call__(self, predictions: Predictions, anchors: Anchors, coder: Coder, image_sizes: Tensor) -> Detections:
+        best_logits = predictions.logits.amax(-1).masked_fill(~anchors.valid, -torch.inf)
+        per_level = []
+        for level in anchors.levels:
+            start, count = level.start * anchors.per_cell, level.height * level.width * anchors.per_cell
+            index = start + _top(best_logits.narrow(1, start, count), self.candidates)
+            per_level.append(self._pair_with_classes(index, predictions.logits, anchors.valid))
+        index, classes, logits = (torch.cat(parts, 1) for parts in zip(*per_level, strict=True))  # (N, C)
+
+        chosen = anchors.take(index)
+        boxes = clip(coder.decode(take(predictions.deltas, index), chosen), image_sizes)
+        scores = logits.sigmoid()
+        live = (scores > self.score_threshold) & nonempty(boxes)
+        if predictions.centerness is not None:
+            scores = scores * take(predictions.centerness, index).sigmoid()
+
+        groups = classes if self.nms_within == "class" else chosen.strides.long()
+        kept = nms(boxes, torch.where(live, scores, DROPPED), groups, self.nms_threshold, self.max_detections)
+        boxes, scores, classes, logits = (take(field, kept.clamp(min=0)) for field in (boxes, scores, classes, logits))
+        return Detections(boxes, scores, classes, logits, kept >= 0)
+
+    def _pair_with_classes(self, index: Tensor, logits: Tensor, valid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A level's best pairs all belong to its best anchors, so only those are searched."""
+        num_classes = logits.shape[-1]
+        logits = take(logits, index).masked_fill(~take(valid, index)[..., None], -torch.inf).flatten(1)
+        if self.rank == "pairs" and num_classes > 1:
+            pairs = _top(logits, self.candidates)
+        else:
+            pairs = torch.arange(logits.shape[1], device=logits.device).expand_as(logits)
+        return index.gather(1, pairs // num_classes), pairs % num_classes, logits.gather(1, pairs)
+
+
+def _top(values: Tensor, k: int) -> Tensor:
+    return values.topk(torch.sym_min(k, values.shape[1]), sorted=False).indices

@@ -1,0 +1,1 @@
+"""Whole detectors, as Detectron2 calls them."""

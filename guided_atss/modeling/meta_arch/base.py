@@ -1,0 +1,144 @@
+"""The border between Detectron2's lists of dicts and the padded tensors inside a detector."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from detectron2.modeling import Backbone, detector_postprocess
+from detectron2.structures import Instances
+from torch import Tensor, nn
+
+from ..anchors import SIZE_DIVISIBILITY
+from ..dense.criterion import divide_terms
+from ..dense.guided_anchoring import Guidance, LevelGuidance
+from ..dense.stage import DenseOutput
+from ..structures import GroundTruth
+
+Inputs = Sequence[dict[str, Any]]
+
+
+class Batch(NamedTuple):
+    images: Tensor  # (N, 3, H, W), not yet normalised, each in the top left corner
+    image_sizes: Tensor  # (N, 2) heights and widths
+    gt: GroundTruth | None = None
+
+
+def padded_size(height: int, width: int) -> tuple[int, int]:
+    return height + -height % SIZE_DIVISIBILITY, width + -width % SIZE_DIVISIBILITY
+
+
+def group_by_padded_size(sizes: Sequence[tuple[int, int]]) -> dict[tuple[int, int], list[int]]:
+    """For each canvas, the positions of the image sizes that are padded to it."""
+    groups = defaultdict(list)
+    for position, size in enumerate(sizes):
+        groups[padded_size(*size)].append(position)
+    return groups
+
+
+class DetectorBase(nn.Module):
+    """A Detectron2 meta-architecture around ``dense``, the part of a model that has fixed shapes.
+
+    Besides Detectron2's keys, an input may have "crowd_boxes" ``(C, 4)``, inside which background gets no loss.
+
+    Args:
+        input_format: the channel order of the images that the model is given, "RGB" or "BGR".
+    """
+
+    pixel_mean: Tensor
+    pixel_std: Tensor
+
+    def __init__(
+        self, *, backbone: Backbone, pixel_mean: Sequence[float], pixel_std: Sequence[float], input_format: str = "RGB"
+    ) -> None:
+        super().__init__()
+        if input_format not in ("RGB", "BGR"):
+            raise ValueError(f"input_format must be 'RGB' or 'BGR', not {input_format!r}")
+        self.backbone, self.input_format = backbone, input_format
+        self.register_buffer("pixel_mean", torch.tensor(list(pixel_mean)).view(3, 1, 1), persistent=False)
+        self.register_buffer("pixel_std", torch.tensor(list(pixel_std)).view(3, 1, 1), persistent=False)
+        self.statistics: dict[str, Tensor] = {}  # of the last training step, left on the device
+        self.runner: Callable[[Batch], DenseOutput] | None = None  # a faster way to run ``dense``, set by the engine
+
+    @property
+    def device(self) -> torch.device:
+        return self.pixel_mean.device
+
+    def dense(self, batch: Batch) -> DenseOutput:
+        raise NotImplementedError
+
+    def postprocess(self, output: DenseOutput, inputs: Inputs) -> tuple[list[Instances], dict[str, Tensor]]:
+        """What follows ``dense``: each image's results at the size it was given, and any further losses."""
+        raise NotImplementedError
+
+    def forward(self, inputs: Inputs, guidance: bool = False) -> dict[str, Tensor] | list[dict[str, Any]]:
+        """Losses when training. Otherwise a dict per image, with a guided model's "guidance" if asked for."""
+        if self.training:
+            output = (self.runner or self.dense)(self.collate(inputs))
+            losses, self.statistics = split_statistics(divide_terms(output.terms))
+            return losses | self.postprocess(output, inputs)[1]
+
+        # GroupNorm and the borders of convolutions see padding, so only equal canvases may share a batch.
+        results: dict[int, dict[str, Any]] = {}
+        for positions in group_by_padded_size(image_sizes(inputs)).values():
+            results.update(zip(positions, self._infer([inputs[i] for i in positions], guidance), strict=True))
+        return [results[position] for position in range(len(inputs))]
+
+    def collate(self, inputs: Inputs) -> Batch:
+        sizes = image_sizes(inputs)
+        canvas = padded_size(max(size[0] for size in sizes), max(size[1] for size in sizes))
+        dtype = torch.uint8 if all(item["image"].dtype == torch.uint8 for item in inputs) else self.pixel_mean.dtype
+        images = torch.zeros(len(inputs), 3, *canvas, dtype=dtype, device=self.device)
+        for image, item, (height, width) in zip(images, inputs, sizes, strict=True):
+            image[:, :height, :width].copy_(item["image"], non_blocking=True)
+        gt = None
+        if self.training:
+            gt = GroundTruth.pad([item["instances"] for item in inputs], [item.get("crowd_boxes") for item in inputs])
+            gt = GroundTruth(*(field.to(self.device, non_blocking=True) for field in gt))
+        return Batch(images, torch.tensor(sizes).to(self.device, non_blocking=True), gt)
+
+    def features(self, batch: Batch) -> dict[str, Tensor]:
+        """The backbone's maps. Padding is zero after normalisation, as in Detectron2."""
+        heights, widths = batch.image_sizes[:, :, None, None, None].unbind(1)
+        rows = torch.arange(batch.images.shape[2], device=self.device)[:, None] < heights
+        columns = torch.arange(batch.images.shape[3], device=self.device) < widths
+        images = (batch.images - self.pixel_mean) * (rows / self.pixel_std) * columns
+        return self.backbone(images.contiguous(memory_format=torch.channels_last))
+
+    def _infer(self, inputs: Inputs, guidance: bool) -> list[dict[str, Any]]:
+        output = (self.runner or self.dense)(self.collate(inputs))
+        results = []
+        for image, (item, found) in enumerate(zip(inputs, self.postprocess(output, inputs)[0], strict=True)):
+            original = item.get("height", found.image_size[0]), item.get("width", found.image_size[1])
+            result = {"instances" if found.has("pred_boxes") else "proposals": detector_postprocess(found, *original)}
+            if guidance and output.guidance is not None:
+                result["guidance"] = _guidance_of(output.guidance, image, found.image_size, original)
+            results.append(result)
+        return results
+
+
+def image_sizes(inputs: Inputs) -> list[tuple[int, int]]:
+    return [tuple(item["image"].shape[1:]) for item in inputs]
+
+
+def split_statistics(values: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The losses, and everything else."""
+    losses = {name: value for name, value in values.items() if name.startswith("loss")}
+    return losses, {name: value for name, value in values.items() if name not in losses}
+
+
+def _guidance_of(
+    guidance: Guidance, image: int, size: tuple[int, int], original: tuple[int, int]
+) -> list[LevelGuidance]:
+    """Where a cell has several anchors, its middle one stands for them."""
+    anchors, kept = guidance.anchors, guidance.kept[image]
+    scale_y, scale_x = original[0] / size[0], original[1] / size[1]
+    boxes = anchors.boxes.expand(len(guidance.kept), -1, -1)[image, anchors.per_cell // 2 :: anchors.per_cell]
+    boxes = boxes * boxes.new_tensor([scale_x, scale_y, scale_x, scale_y])
+    location = kept.float() if guidance.location is None else guidance.location[image].sigmoid()
+    levels = []
+    for level in anchors.levels:
+        cells, shape = slice(level.start, level.start + level.height * level.width), (level.height, level.width)
+        maps = (values[cells].unflatten(0, shape) for values in (location, boxes, kept.clone()))
+        levels.append(LevelGuidance(level.stride * scale_x, *maps))
+    return levels

@@ -1,0 +1,40 @@
+"""The one-stage meta-architecture. ATSS, FCOS, RetinaNet and their guided forms differ only in its arguments."""
+
+from typing import Any
+
+from detectron2.config import CfgNode, configurable
+from detectron2.modeling import META_ARCH_REGISTRY
+from detectron2.structures import Boxes, Instances
+from torch import Tensor
+
+from ...config.yacs import detector_arguments
+from ..dense.stage import DenseOutput, DenseStage
+from .base import Batch, DetectorBase, Inputs, image_sizes
+
+
+@META_ARCH_REGISTRY.register()
+class OneStageDetector(DenseStage, DetectorBase):
+    """A backbone and a dense stage; takes the arguments of ``DetectorBase`` and of ``DenseStage``."""
+
+    @configurable
+    def __init__(self, **parts: Any) -> None:
+        super().__init__(**parts)
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        return detector_arguments(cfg)
+
+    def dense(self, batch: Batch) -> DenseOutput:
+        output = self.predict(
+            self.features(batch), batch.image_sizes, batch.gt, None if self.training else self.selector
+        )
+        return output._replace(features={})
+
+    def postprocess(self, output: DenseOutput, inputs: Inputs) -> tuple[list[Instances], dict[str, Tensor]]:
+        if output.detections is None:
+            return [], {}
+        found = output.detections.unpad()
+        return [
+            Instances(size, pred_boxes=Boxes(image.boxes), scores=image.scores, pred_classes=image.classes)
+            for size, image in zip(image_sizes(inputs), found, strict=True)
+        ], {}

@@ -1,0 +1,62 @@
+"""The dense stage as a proposal generator: plain, guided or with any assigner."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import PROPOSAL_GENERATOR_REGISTRY
+from detectron2.structures import Boxes, ImageList, Instances
+from torch import Tensor
+
+from ...config.yacs import rpn_arguments
+from ..dense.criterion import divide_terms
+from ..dense.selector import Selector
+from ..dense.stage import DenseOutput, DenseStage
+from ..structures import Detections, GroundTruth
+from .base import split_statistics
+
+
+@PROPOSAL_GENERATOR_REGISTRY.register()
+class DenseRPN(DenseStage):
+    """A dense stage with one class, which can replace the RPN of any of Detectron2's R-CNNs.
+
+    Args:
+        train_selector: picks the proposals that a second stage trains on; None where there is no second stage.
+    """
+
+    @configurable
+    def __init__(self, *, train_selector: Selector | None, **parts: Any) -> None:
+        super().__init__(**parts)
+        if self.head.num_classes != 1:
+            raise ValueError(f"an RPN's head has one class, not {self.head.num_classes}")
+        self.train_selector = train_selector
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: Mapping[str, ShapeSpec]) -> dict[str, Any]:
+        return rpn_arguments(cfg, input_shape)
+
+    def propose(self, features: dict[str, Tensor], image_sizes: Tensor, gt: GroundTruth | None) -> DenseOutput:
+        if gt is None:
+            return self.predict(features, image_sizes, None, self.selector)
+        output = self.predict(
+            features, image_sizes, gt._replace(classes=torch.zeros_like(gt.classes)), self.train_selector
+        )
+        return output._replace(terms={name.replace("loss", "loss_rpn"): term for name, term in output.terms.items()})
+
+    def forward(
+        self, images: ImageList, features: dict[str, Tensor], gt_instances: Sequence[Instances] | None = None
+    ) -> tuple[list[Instances], dict[str, Tensor]]:
+        gt = GroundTruth.pad(gt_instances) if self.training and gt_instances is not None else None
+        output = self.propose(features, torch.tensor(images.image_sizes, device=images.device), gt)
+        return as_proposals(output.detections, images.image_sizes), split_statistics(divide_terms(output.terms))[0]
+
+
+def as_proposals(detections: Detections | None, image_sizes: Sequence[tuple[int, int]]) -> list[Instances]:
+    if detections is None:
+        return []
+    return [
+        Instances(size, proposal_boxes=Boxes(image.boxes), objectness_logits=image.logits)
+        for size, image in zip(image_sizes, detections.unpad(), strict=True)
+    ]

@@ -1,0 +1,79 @@
+"""Where a model runs, and in what precision."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from ..modeling.meta_arch.base import DetectorBase
+from ..utils.errors import UserError
+
+PRECISIONS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def place(cls, model: nn.Module, device: str | torch.device = "auto", precision: str = "auto") -> "Runtime":
+        """Move the model to the device, in channels-last layout, and choose its precision."""
+        if precision != "auto" and precision not in PRECISIONS:
+            raise UserError(f"The precision '{precision}' is unknown. Choose auto, {', '.join(PRECISIONS)}.")
+        device = pick_device(device)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # Triton launches on the current device
+        model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if precision != "auto":
+            return cls(device, PRECISIONS[precision])
+        # Detectron2's own meta-architectures would round boxes and scores to half precision.
+        return cls(device, _fastest_dtype(device) if isinstance(model, DetectorBase) else torch.float32)
+
+    def autocast(self, cache: bool = True) -> torch.autocast:
+        """Convolutions run in ``dtype``; the model keeps geometry and losses in float32."""
+        if self.dtype == torch.float32:
+            return torch.autocast(self.device.type, enabled=False)
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=cache)
+
+    def __str__(self) -> str:
+        return f"{self.device} in {str(self.dtype).removeprefix('torch.')}"
+
+
+def pick_device(name: str | torch.device = "auto") -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, number = str(name).partition(":")
+    if str(name) == "cpu":
+        return torch.device("cpu")
+    if kind != "cuda" or not (number or "0").isdigit():
+        raise UserError(f"The device '{name}' is unknown. Choose auto, cpu, cuda or cuda:N.")
+    if int(number or 0) >= torch.cuda.device_count():
+        raise UserError(f"There is no device '{name}': PyTorch sees {torch.cuda.device_count()} GPUs. Choose cpu.")
+    return torch.device("cuda", int(number) if number else torch.cuda.current_device())
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware: emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    allowed = torch.ops.mkldnn._is_mkldnn_bf16_supported()  # false under ONEDNN_MAX_CPU_ISA=AVX2
+    return allowed and torch.cpu._is_avx512_bf16_supported()
+
+
+def _fastest_dtype(device: torch.device) -> torch.dtype:
+    if has_bfloat16(device):
+        return torch.bfloat16
+    return torch.float16 if device.type == "cuda" else torch.float32
+
+
+@contextmanager
+def explaining_out_of_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            raise UserError(f"Out of memory. {advice}") from error
+        raise

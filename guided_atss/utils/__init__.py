@@ -1,0 +1,1 @@
+"""Messages, errors and files: what every other package may import."""
