@@ -1,7 +1,10 @@
 """Batches of inputs for training and for scoring."""
 
+import copyreg
+import io
 import itertools
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -44,7 +47,7 @@ class TrainLoader:
             self.dataset,
             batch_sampler=itertools.islice(self._batches(), self.start, None),
             num_workers=self.workers,
-            collate_fn=list,
+            collate_fn=_ByValue,
             pin_memory=self.device.type == "cuda",
             worker_init_fn=_obey_only_the_trainer,
         )
@@ -75,6 +78,24 @@ class _SeededRecords(Dataset):
             return self.mapper(self.records[index])
         except UserError as error:
             return error  # raised in a worker, it would gain a traceback
+
+
+class _ByValue(list):
+    """A batch that leaves its worker as plain bytes.
+
+    PyTorch would give each tensor its own shared memory and file descriptor, and a container allows few of either.
+    """
+
+    def __reduce_ex__(self, protocol: object) -> tuple:
+        buffer = io.BytesIO()
+        pickler = pickle.Pickler(buffer, pickle.HIGHEST_PROTOCOL)
+        pickler.dispatch_table = copyreg.dispatch_table | {torch.Tensor: _as_array}
+        pickler.dump(list(self))
+        return pickle.loads, (buffer.getvalue(),)
+
+
+def _as_array(tensor: torch.Tensor) -> tuple:
+    return torch.from_numpy, (tensor.numpy(),)
 
 
 def _obey_only_the_trainer(worker: int) -> None:

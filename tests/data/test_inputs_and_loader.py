@@ -89,6 +89,14 @@ def test_the_stream_covers_all_images_by_orientation_and_resumes_in_workers_too(
     assert batches(4, 2, workers=1) == whole[4:]
 
 
+def test_workers_use_no_shared_memory(tmp_path):
+    """Each shared tensor holds a file descriptor and a piece of /dev/shm, and containers allow little of both."""
+    mapper = Mapper(Preprocessor(48, 96), True)
+    [item] = next(iter(TrainLoader([record_of(tmp_path / "a.png")], mapper, 1, seed=0, workers=1, device=CPU)))
+    tensors = item["image"], item["instances"].gt_boxes.tensor, item["instances"].gt_classes, item["crowd_boxes"]
+    assert not any(tensor.is_shared() for tensor in tensors)
+
+
 def test_stored_proposals_suit_detectron2_and_are_tied_to_their_images(tmp_path):
     record, boxes = record_of(tmp_path / "a.png"), torch.tensor([[0.0, 0, 10, 10], [20, 20, 60, 40]])
     found = Instances((80, 120), proposal_boxes=Boxes(boxes), objectness_logits=torch.tensor([-1.0, 2.0]))
