@@ -1,16 +1,43 @@
 """Messages and progress go to standard error, which leaves standard output to results."""
 
 import logging
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, Task, TextColumn, TimeRemainingColumn
 from rich.table import Column
 from rich.text import Text
 
-console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+
+class _Stderr:
+    """Standard error. Once nobody reads it, as after a closed pipe or terminal, the work goes on without messages."""
+
+    @property
+    def stream(self) -> TextIO:
+        return getattr(sys.stderr, "rich_proxied_file", sys.stderr)  # a progress bar puts a proxy in its place
+
+    def write(self, text: str) -> None:
+        try:
+            if self.stream is not None:
+                self.stream.write(text)
+                self.stream.flush()
+        except OSError:
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self.stream.fileno())
+
+    def flush(self) -> None:
+        """``write`` has done so."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+console = Console(file=cast(TextIO, _Stderr()), markup=False, emoji=False, highlight=False)
 logger = logging.getLogger("detectron2.guided_atss")
 
 

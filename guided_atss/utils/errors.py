@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 
+from .signals import stop_at_once
+
 
 class UserError(Exception):
     """Names the file or key at fault, and the fix. The commands print it without a traceback."""
@@ -35,7 +37,8 @@ def as_user_error(what: str) -> Iterator[None]:
 def exit_on_user_error() -> Iterator[None]:
     """Around a command: one message and a failing exit status, for whatever is not a fault of ours."""
     try:
-        yield
+        with stop_at_once():
+            yield
     except UserError as error:
         sys.exit(f"error: {error}")
     except BrokenPipeError:  # whoever read the output has seen enough
