@@ -8,6 +8,8 @@ dependencies:
   - pytorch>=2.10
   - torchvision
   - py-opencv * headless*
+  - av>=14.2
+  - tifffile>=2024.7.24
   - timm
   - rich
   - defusedxml

@@ -31,6 +31,7 @@ from .. import modeling
 from ..config.overrides import apply_overrides
 from ..config.settings import MAX_SIZE, DataSettings, read_settings
 from ..data.inputs import Preprocessor
+from ..data.pixel_rules import CONTENT, FULL_RANGE, PIXEL_RULES
 from ..utils.console import logger
 from ..utils.errors import UserError
 from ..utils.text import printable
@@ -89,6 +90,7 @@ class ModelSpec:
     size: int
     max_size: int
     test_proposals: int = 1000  # how many stored proposals Fast R-CNN takes per image
+    pixel_rule: str = FULL_RANGE  # how deep and four-band images are read; the default is for files that name none
 
     def __post_init__(self) -> None:
         check_plain(self.model)
@@ -101,6 +103,8 @@ class ModelSpec:
         for key, most in ("size", MAX_SIZE), ("max_size", MAX_SIZE), ("test_proposals", MAX_INTEGER):
             if not (type(value := getattr(self, key)) is int and 1 <= value <= most):
                 raise UserError(f"{key} must be a whole number from 1 to {most}.")
+        if self.pixel_rule not in PIXEL_RULES:
+            raise UserError(f"pixel_rule must be one of {', '.join(PIXEL_RULES)}.")
         for node, key in self._limits():
             if type(node[key]) is not int:
                 raise UserError(f"The model's {key} must be a whole number.")
@@ -113,11 +117,11 @@ class ModelSpec:
         for node in _detection_nodes(plain):
             if "num_classes" in node:
                 node["num_classes"] = len(classes)
-        return cls(plain, list(classes), list(category_ids), data.size, data.max_size, data.test_proposals)
+        return cls(plain, list(classes), list(category_ids), data.size, data.max_size, data.test_proposals, CONTENT)
 
     @property
     def preprocessor(self) -> Preprocessor:
-        return Preprocessor(self.size, self.max_size, self.model.get("input_format") or "BGR")
+        return Preprocessor(self.size, self.max_size, self.model.get("input_format") or "BGR", self.pixel_rule)
 
     @property
     def needs_proposals(self) -> bool:

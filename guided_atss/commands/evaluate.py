@@ -64,6 +64,8 @@ def evaluate_config(cfg: DictConfig, overrides: Sequence[str] = ()) -> dict[str,
     logger.info(f"Weights: {source}, at a size of {data.size}/{data.max_size}.")
     names = trained.spec if trained else open_dataset(data)
     spec = ModelSpec.of(cfg.model, data, names.classes, names.category_ids)
+    if trained:
+        spec.pixel_rule = trained.spec.pixel_rule
     checkpoint = Checkpoint(spec, weights, trained.training if trained else {})
     return evaluate(
         checkpoint, data, device=settings.device, precision=settings.precision, output_dir=folder.evaluation

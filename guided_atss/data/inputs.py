@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .images import ImageSource, read_image
+from .pixel_rules import CONTENT
+
 Input = dict[str, Any]  # one image, as Detectron2's models take it
 
 
@@ -19,6 +22,11 @@ class Preprocessor:
     size: int
     max_size: int
     input_format: str = "RGB"
+    pixel_rule: str = CONTENT
+
+    def read(self, source: ImageSource) -> np.ndarray:
+        """A file's pixels as this model was trained to see them."""
+        return read_image(source, self.pixel_rule)
 
     def input_size(self, height: int, width: int) -> tuple[int, int]:
         scale = min(self.size / min(height, width), self.max_size / max(height, width))

@@ -10,7 +10,6 @@ from detectron2.data import detection_utils
 from detectron2.data import transforms as T
 from detectron2.structures import BitMasks, Boxes, Instances, PolygonMasks
 
-from .images import read_image
 from .inputs import Input, Preprocessor
 
 MIN_VISIBLE = 0.25  # an object cropped to less than this share of its area is neither object nor background
@@ -31,7 +30,7 @@ class Mapper:
     max_proposals: int = 1000
 
     def __call__(self, record: dict) -> Input:
-        photo = T.AugInput(read_image(record["file_name"]))
+        photo = T.AugInput(self.preprocessor.read(record["file_name"]))
         transforms = T.AugmentationList(list(self.augmentations))(photo)
         crop, size = self._zoom(*photo.image.shape[:2])
         pixels = crop.apply_image(photo.image)

@@ -10,7 +10,6 @@ import torch
 from PIL import Image
 
 from ..checkpoint.file import Checkpoint
-from ..data.images import read_image
 from ..data.inputs import Input, to_device
 from ..data.loader import prefetch
 from ..runtime.acceleration import accelerate, fuse_for_inference
@@ -88,7 +87,7 @@ class Predictor:
     def prepare(self, picture: Picture) -> Input:
         """Decode and shrink one picture; safe on any thread."""
         if isinstance(picture, str | Path | Image.Image):
-            return self.detector.spec.preprocessor(read_image(picture))
+            return self.detector.spec.preprocessor(self.detector.spec.preprocessor.read(picture))
         array = isinstance(picture, np.ndarray)
         if not (array and picture.dtype == np.uint8 and picture.shape[2:] == (3,) and picture.size):
             got = f"a {picture.dtype} array of shape {picture.shape}" if array else type(picture).__name__
