@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from ..utils.text import printable
+from ..utils.text import table
 from .dataset import Dataset
 from .decoding import decode_all
+from .images import resize_scale
 from .problems import Kind, Problem, describe, grouped, raise_errors
 from .sheet import contact_sheet
 from .splits import role
@@ -48,13 +49,10 @@ class Report:
     def summary(self) -> str:
         """A table of counts, then the problems. Plain text: print it without markup."""
         counts = self.splits.values()
-        rows = [["", *map(printable, self.splits)]]
-        rows += [[key, *(f"{split[key]:,}" for split in counts)] for key in ("images", "boxes")]
+        rows = [[key, *(f"{split[key]:,}" for split in counts)] for key in ("images", "boxes")]
         for name in self.classes:
-            rows.append([f"  {printable(name)}", *(f"{split['boxes_per_class'].get(name, 0):,}" for split in counts)])
-        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        table = ["  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) for label, *cells in rows]
-        return "\n".join([*table, "", *(describe(self.problems) or ["No problems found."])])
+            rows.append([f"  {name}", *(f"{split['boxes_per_class'].get(name, 0):,}" for split in counts)])
+        return "\n".join([table(["", *self.splits], rows), "", *(describe(self.problems) or ["No problems found."])])
 
 
 def check_dataset(dataset: Dataset, *, short_side: int, max_size: int, splits: Collection[str] | None = None) -> Report:
@@ -79,9 +77,8 @@ def check_dataset(dataset: Dataset, *, short_side: int, max_size: int, splits: C
 
 
 def _record_problems(record: dict, classes: list[str], short_side: int, max_size: int) -> Iterator[tuple[Kind, str]]:
-    short, long = sorted((record["width"], record["height"]))
-    scale = min(short_side / short, max_size / long)
-    if short * scale < 1:
+    scale = resize_scale(record["height"], record["width"], short_side, max_size)
+    if min(record["height"], record["width"]) * scale < 1:
         yield Kind.BAD_IMAGE, f"{record['width']}x{record['height']} is under a pixel thin once resized. Cut it up."
     seen = set()
     for annotation in record["annotations"]:

@@ -76,6 +76,11 @@ def count_pages(path: str | Path) -> int:
         return 1 if image.format == "MPO" else getattr(image, "n_frames", 1)  # a JPEG's others are previews and maps
 
 
+def resize_scale(height: int, width: int, size: int, max_size: int) -> float:
+    """The factor that brings the shorter side to ``size``, unless the longer would pass ``max_size``."""
+    return min(size / min(height, width), max_size / max(height, width))
+
+
 def _decode(file: BinaryIO, pixel_rule: str) -> tuple[Image.Image, int]:
     """The picture in RGB, and the orientation that is still to be applied."""
     if (page := tiff.first_page(file)) is not None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .images import ImageSource, read_image
+from .images import ImageSource, read_image, resize_scale
 from .pixel_rules import CONTENT
 
 Input = dict[str, Any]  # one image, as Detectron2's models take it
@@ -29,7 +29,7 @@ class Preprocessor:
         return read_image(source, self.pixel_rule)
 
     def input_size(self, height: int, width: int) -> tuple[int, int]:
-        scale = min(self.size / min(height, width), self.max_size / max(height, width))
+        scale = resize_scale(height, width, self.size, self.max_size)
         return max(1, int(height * scale + 0.5)), max(1, int(width * scale + 0.5))
 
     def __call__(self, rgb: np.ndarray, size: tuple[int, int] | None = None) -> Input:

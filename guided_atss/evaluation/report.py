@@ -9,12 +9,11 @@ import numpy as np
 from PIL import Image
 
 from ..data.images import read_image
-from ..utils.text import printable
+from ..utils.text import Cell, printable, table
 from .coco import Evaluator
 from .diagnosis import Diagnosis, OperatingPoint
 from .drawing import PANEL, Canvas, labels_of, plot_text, tile
 from .plots import plot_confusion, plot_precision_recall, plot_training
-from .tables import Cell, table
 
 __all__ = ["plot_training", "write_report"]
 

@@ -1,29 +1,10 @@
 """Scores as plain-text tables."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 
-from rich.cells import cell_len
-
-from ..utils.text import printable
+from ..utils.text import table
 
 TITLES = {"bbox": "Boxes", "segm": "Masks", "box_proposals": "Proposals", "guidance": "Guided anchors"}
-
-Cell = str | int | float | None
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> str:
-    """The first column to the left and the others to the right. Floats get one decimal, and None a dash."""
-    lines = [
-        ["-" if cell is None else f"{cell:.1f}" if isinstance(cell, float) else printable(str(cell)) for cell in row]
-        for row in (header, *rows)
-    ]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-
-    def align(line: list[str]) -> str:
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
-        return "  ".join([line[0] + gaps[0], *map(str.__add__, gaps[1:], line[1:])])
-
-    return "\n".join(map(align, lines))
 
 
 def format_results(results: Mapping[str, Mapping[str, float | None]]) -> str:

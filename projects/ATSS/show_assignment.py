@@ -24,12 +24,12 @@ from guided_atss.data.dataset import load_dataset
 from guided_atss.data.images import read_image
 from guided_atss.data.inputs import Preprocessor
 from guided_atss.evaluation.drawing import SMALLEST_PICTURE, WHITE, Canvas, plot_text, tile
-from guided_atss.evaluation.tables import table
 from guided_atss.modeling import GroundTruth
 from guided_atss.modeling.meta_arch.base import padded_size
 from guided_atss.ops.boxes import centers
 from guided_atss.utils.console import progress_bar, show_messages
 from guided_atss.utils.errors import did_you_mean, exit_on_user_error
+from guided_atss.utils.text import table
 
 HERE = Path(__file__).parent
 CONFIGS = [str(HERE / "retinanet_improved.py"), str(HERE / "ssc_box.py"), "atss/atss_R_50_FPN_1x"]
