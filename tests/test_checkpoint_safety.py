@@ -138,7 +138,7 @@ def doubling(times):
 @pytest.mark.parametrize(
     "key, value, message",
     [
-        ("format", 2, "has format 2, and this version reads 1"),
+        ("format", 3, "has format 3, and this version reads 1 to 2"),
         ("format", torch.ones(2), "not a checkpoint of guided_atss"),
         ("training", ABSENT, "damaged"),
         ("training", 3, "damaged"),

@@ -11,6 +11,7 @@ import torch
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
+from ..config.upgrade import upgrade_model
 from ..modeling import TwoStageDetector
 from ..utils.errors import UserError, as_user_error
 from ..utils.files import replacing
@@ -18,7 +19,7 @@ from ..utils.text import printable
 from .limits import AllocationLimit, are_stored, is_name
 from .spec import ModelSpec, name_of
 
-FORMAT = 1
+FORMAT = 2
 TRIAL_SIZE = 64
 
 
@@ -44,15 +45,17 @@ class Checkpoint:
                 f"{path}: not a checkpoint of guided_atss. Convert MMDetection's with `guided-atss import-mmdet`; "
                 "give other weights to a config as train.init_checkpoint."
             )
-        if content["format"] != FORMAT:
-            raise UserError(f"{path}: has format {content['format']!r}, and this version reads {FORMAT}. Upgrade.")
+        if not 1 <= content["format"] <= FORMAT:
+            raise UserError(f"{path}: has format {content['format']!r}, and this version reads 1 to {FORMAT}. Upgrade.")
         try:
             weights, training = content["model"], content["training"]
             if not (isinstance(weights, dict) and isinstance(training, dict) and are_stored(weights.values())):
                 raise UserError("model must hold ordinary tensors, and training a dict.")
             if not all(isinstance(name, str) and is_name(name) for name in weights):
                 raise UserError("The tensors of model must have names.")
-            return cls(ModelSpec(**content["description"]), dict(weights), training)
+            spec = ModelSpec(**content["description"])
+            upgrade_model(spec.model)
+            return cls(spec, dict(weights), training)
         except (KeyError, TypeError, UserError) as error:
             fault = printable(str(error))[:500].rstrip(".")
             raise UserError(f"{path}: a damaged checkpoint ({fault}). Copy it again.") from None

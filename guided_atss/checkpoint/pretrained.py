@@ -11,20 +11,20 @@ from detectron2.checkpoint.c2_model_loading import align_and_update_state_dicts
 from detectron2.utils.file_io import PathManager
 from torch import Tensor, nn
 
+from ..modeling.roles import layer_prefixes, pretrained_prefix
 from ..utils.console import logger
 from ..utils.errors import UserError
 from ..utils.pickles import read_pickle
 from .file import Checkpoint, read_tensors
 from .spec import ModelSpec
 
-BACKBONE = "backbone.bottom_up."
 RECOMPUTED = re.compile(r"^pixel_(mean|std)$|cell_anchors|_momentum$")  # in old files of Detectron2
-CLASS_LAYER = re.compile(r"head\.cls_score\.|roi_heads\.(box_predictor\.(\d\.)?cls_score|mask_head\.predictor)\.")
+
 
 
 def load_pretrained(model: nn.Module, spec: ModelSpec, source: str) -> None:
     """Load what fits and say what does not. The class layers start afresh when the classes differ."""
-    own = model.state_dict()
+    own, backbone = model.state_dict(), pretrained_prefix(model)
     if source.startswith("timm/") and not Path(source).exists():
         weights = _timm_weights(model, source.removeprefix("timm/"))
     else:
@@ -32,11 +32,12 @@ def load_pretrained(model: nn.Module, spec: ModelSpec, source: str) -> None:
         if trained is not None:
             _require_same_input(trained.spec, spec, source)
             if trained.spec.classes != spec.classes:
-                weights = {name: tensor for name, tensor in weights.items() if not CLASS_LAYER.match(name)}
+                stale = [name for name in layer_prefixes(model, "class_layers") if "proposal_generator." not in name]
+                weights = {name: tensor for name, tensor in weights.items() if not name.startswith(tuple(stale))}
 
     loaded = {name: tensor for name, tensor in weights.items() if name in own and own[name].shape == tensor.shape}
     parameters = [name for name, _ in model.named_parameters()]
-    if not loaded or (absent := [name for name in parameters if name.startswith(BACKBONE) and name not in loaded]):
+    if not loaded or (absent := [name for name in parameters if name.startswith(backbone) and name not in loaded]):
         detail = f"nothing for {absent[0]}" if loaded else "no tensor of this model"
         raise UserError(f"train.init_checkpoint: {source} has {detail}. Give weights of the same backbone.")
     model.load_state_dict(loaded, strict=False)
@@ -70,14 +71,13 @@ def read_weights(source: str, model: nn.Module | None = None) -> tuple[dict[str,
 def _timm_weights(model: nn.Module, name: str) -> dict[str, Tensor]:
     import timm  # slow to import, and needed only here
 
-    rename = getattr(model.get_submodule(BACKBONE[:-1]), "rename_from_timm", None)
-    if rename is None:
-        raise UserError(f"train.init_checkpoint: timm/{name} needs guided_atss's ResNet or TimmBackbone.")
+    backbone = pretrained_prefix(model)
+    rename = getattr(model.get_submodule(backbone[:-1]), "rename_from_timm", str)
     try:
         weights = timm.create_model(name, pretrained=True).state_dict()
     except Exception as error:  # an unknown name, or any fault of the download
         raise UserError(f"train.init_checkpoint: cannot get timm/{name} from Hugging Face ({error}).") from error
-    return {BACKBONE + rename(key): tensor for key, tensor in weights.items()}
+    return {backbone + rename(key): tensor for key, tensor in weights.items()}
 
 
 def _require_same_input(theirs: ModelSpec, ours: ModelSpec, source: str) -> None:

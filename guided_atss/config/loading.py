@@ -13,6 +13,7 @@ from ..utils.errors import UserError
 from .overrides import apply_overrides
 from .settings import SECTIONS
 from .shipped import find_config
+from .upgrade import upgrade_model
 
 PARTS = ("model", "optimizer", "lr_multiplier", *SECTIONS)
 
@@ -45,5 +46,6 @@ def load_config(name: str | Path, overrides: Iterable[str] = ()) -> DictConfig:
     for section, kind in SECTIONS.items():
         for key, default in dataclasses.asdict(kind()).items():
             cfg[section].setdefault(key, default)
+    upgrade_model(cfg.model)
     apply_overrides(cfg, overrides)
     return cfg

@@ -12,6 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ..utils.errors import UserError, did_you_mean
 from .settings import MAX_SIZE, SECTIONS, DataSettings, read_settings
+from .upgrade import FORMER_ARGUMENTS, upgrade_model
 
 _TEXT_SETTINGS = {
     f"{section}.{name}"
@@ -33,12 +34,13 @@ def apply_overrides(cfg: DictConfig, overrides: Iterable[str]) -> None:
         if not (key and equals):
             raise UserError(f"'{override}' is not an override. Write key=value, such as train.epochs=24.")
         known = dict(_keys(cfg))
-        if key not in known and not override.startswith("+"):
+        if key not in known and not override.startswith("+") and not key.endswith(FORMER_ARGUMENTS):
             raise UserError(f"The config has no key '{key}'.{did_you_mean(key, known)}")
         try:
             OmegaConf.update(cfg, key, _parse(key, text, known.get(key)), merge=False)
         except (OmegaConfBaseException, ValueError, yaml.YAMLError):
             raise UserError(f"Cannot read '{override}'. Write numbers, true, false, null, text or [a,b].") from None
+    upgrade_model(cfg.get("model"))
     if before and not is_overridden(overrides, "data.max_size"):
         cfg.data.max_size = min(MAX_SIZE, round(before.max_size * read_settings(DataSettings, cfg).size / before.size))
 

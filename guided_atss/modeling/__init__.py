@@ -7,10 +7,12 @@ from .assigners.max_iou import IoUAssigner
 from .backbone.fpn import FeaturePyramid
 from .backbone.resnet import ResNet
 from .backbone.timm_backbone import TimmBackbone
+from .dense.adaption import AlignedAdaption, FeatureAdaption
 from .dense.coders import BoxCoder, PointCoder
 from .dense.criterion import Criterion
 from .dense.guided_anchoring import GuidedAnchoring, LocationBranch, ShapeBranch
 from .dense.head import DenseHead
+from .dense.losses import BCELoss, FocalLoss, GIoULoss, QualityFocalLoss, SmoothL1Loss
 from .dense.sampler import Sampler
 from .dense.selector import Selector
 from .meta_arch.one_stage import OneStageDetector
@@ -25,6 +27,13 @@ __all__ = [
     "ATSSAssigner",
     "AnchorGenerator",
     "Anchors",
+    "AlignedAdaption",
+    "FeatureAdaption",
+    "BCELoss",
+    "FocalLoss",
+    "GIoULoss",
+    "QualityFocalLoss",
+    "SmoothL1Loss",
     "BoxCoder",
     "BoxPredictor",
     "Criterion",

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..ops.boxes import nonempty
+from ..ops.pyramid import take
 
 # An assigner gives each anchor an object's index, or one of these.
 BACKGROUND = -1
@@ -48,6 +49,18 @@ class Predictions(NamedTuple):
     logits: Tensor  # (N, R, K)
     deltas: Tensor  # (N, R, 4), for the box coder
     centerness: Tensor | None  # (N, R) logits
+
+    def take(self, index: Tensor) -> "Predictions":
+        """Those of the ``(N, S)`` chosen anchors."""
+        centerness = None if self.centerness is None else take(self.centerness, index)
+        return Predictions(take(self.logits, index), take(self.deltas, index), centerness)
+
+
+class Predicted(NamedTuple):
+    """What a head predicts at present, decoded and without gradient, for an assigner that asks for it."""
+
+    scores: Tensor  # (N, R, K) class probabilities, before any centerness
+    boxes: Tensor  # (N, R, 4)
 
 
 class Detections(NamedTuple):

@@ -3,3 +3,4 @@
 from .retinanet_centerness import data, lr_multiplier, model, optimizer, train
 
 model.head.centerness = False
+model.criterion.box_weighting = "uniform"

@@ -66,6 +66,8 @@ class Rule:
             self.generator, self.assigner = instantiate(stage.anchor_generator), instantiate(stage.assigner)
         except (TypeError, ValueError) as error:
             raise UserError(f"{config}: cannot be built: {error}") from error
+        if getattr(self.assigner, "needs_predictions", False):
+            raise UserError(f"{config}: its assigner follows a model's predictions, so it has no fixed picks to show.")
         self.name = f"{Path(config).stem} ({type(self.assigner).__name__})"
 
     def __call__(self, record: dict) -> Picks:
@@ -79,7 +81,8 @@ class Rule:
         (height, width), strides = padded_size(*size), self.generator.strides
         shapes = [(-(-height // stride), -(-width // stride)) for stride in strides]
         anchors = self.generator(shapes, torch.tensor([size]))
-        matches = self.assigner(anchors, gt)[0]
+        result = self.assigner(anchors, gt)
+        matches = (result[0] if isinstance(result, tuple) else result)[0]
         positive = matches >= 0
         levels = torch.bucketize(anchors.strides[0, positive], torch.tensor(strides))
         counts = torch.bincount(matches[positive] * len(strides) + levels, minlength=len(boxes) * len(strides))

@@ -60,7 +60,7 @@ def test_a_small_canvas_does_not_steepen_the_location_loss(side, cells):
 
 def test_offsets_start_away_from_zero():
     torch.manual_seed(0)
-    assert FeatureAdaption(4).offset_weight.std().item() == pytest.approx(0.1, rel=0.2)
+    assert FeatureAdaption(channels=4).offset_weight.std().item() == pytest.approx(0.1, rel=0.2)
 
 
 @pytest.mark.parametrize("order", [1, -1])

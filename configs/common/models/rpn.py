@@ -4,6 +4,7 @@ from detectron2.config import LazyCall as L
 
 from guided_atss.modeling import (
     AnchorGenerator,
+    BCELoss,
     BoxCoder,
     Criterion,
     DenseHead,
@@ -11,6 +12,7 @@ from guided_atss.modeling import (
     IoUAssigner,
     Sampler,
     Selector,
+    SmoothL1Loss,
 )
 
 _proposals = dict(score_threshold=0.0, nms_threshold=0.7, nms_within="level", max_detections=1000)
@@ -30,7 +32,7 @@ rpn = L(DenseRPN)(
     assigner=L(IoUAssigner)(positive=0.7, negative=0.3, floor=0.3),
     sampler=L(Sampler)(size=256, positive_fraction=0.5),
     coder=L(BoxCoder)(stds=[1.0, 1.0, 1.0, 1.0]),
-    criterion=L(Criterion)(class_loss="bce", box_loss="smooth_l1", beta=0.0),
+    criterion=L(Criterion)(class_loss=L(BCELoss)(), box_loss=L(SmoothL1Loss)(beta=0.0), box_weighting="uniform", normalizer="sample"),
     train_selector=L(Selector)(**_proposals, candidates=2000),
     selector=L(Selector)(**_proposals, candidates=1000),
 )

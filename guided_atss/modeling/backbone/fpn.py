@@ -23,6 +23,8 @@ class FeaturePyramid(FPN):
         relu_before_p7: as RetinaNet's paper and Detectron2 have it.
     """
 
+    pretrained_part = "bottom_up"
+
     def __init__(
         self,
         *,
@@ -32,6 +34,8 @@ class FeaturePyramid(FPN):
         extra_from: str | None = "p5",
         relu_before_p7: bool = False,
     ) -> None:
+        if missing := [name for name in in_features if name not in bottom_up.output_shape()]:
+            raise ValueError(f"in_features names {missing}, and bottom_up gives {list(bottom_up.output_shape())}")
         top_block = LastLevelMaxPool()
         if extra_from is not None:
             in_channels = out_channels if extra_from == "p5" else bottom_up.output_shape()[extra_from].channels

@@ -5,91 +5,101 @@ from detectron2.utils import comm
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...ops.boxes import centers, distances, giou, iou
-from ...ops.focal_loss import focal_loss
+from ...ops.boxes import centers, distances, iou
 from ...ops.pyramid import take
 from ..anchors import Anchors
 from ..structures import IGNORED, GroundTruth, LossTerm, Predictions
 from .coders import Coder
+from .losses import BoxLoss, ClassLoss
 from .sampler import count_per_image, sample_size
+
+BOX_WEIGHTINGS = ("uniform", "centerness", "quality")
+NORMALIZERS = ("positives", "sample", "quality")
 
 
 class Criterion:
     """Turns predictions and matches into sums and counts.
 
+    A positive's quality is its soft target from the assigner, or else the IoU of its predicted box.
+
     Args:
-        class_loss: "focal", divided by the number of positives; "bce", divided by the size of the sample; or
-            "quality", a focal loss whose target is the IoU of the predicted box (Li et al., NeurIPS 2020).
-            The box loss is divided alike, unless there is centerness or that IoU to weight and divide it.
-        box_loss: "giou" on decoded boxes, or "smooth_l1" on deltas.
-        beta: where smooth L1 turns linear; 0 gives plain L1.
-        across_ranks: count positives over the whole batch (ATSS, FCOS) rather than per process.
+        box_weighting: what weights each positive's box loss: "uniform", its "centerness" target or its "quality".
+            With the last two, the box loss is divided by the sum of these weights.
+        normalizer: what divides the other losses: the number of "positives", the size of the "sample", or the sum of
+            the positives' "quality".
+        across_ranks: count over the whole batch (ATSS, FCOS) rather than per process.
     """
 
     def __init__(
         self,
         *,
-        class_loss: str = "focal",
-        box_loss: str = "giou",
-        alpha: float = 0.25,
-        gamma: float = 2.0,
-        beta: float = 0.0,
+        class_loss: ClassLoss,
+        box_loss: BoxLoss,
+        box_weighting: str = "uniform",
+        normalizer: str = "positives",
         class_weight: float = 1.0,
         box_weight: float = 1.0,
         centerness_weight: float = 1.0,
         across_ranks: bool = False,
     ) -> None:
-        if class_loss not in ("focal", "bce", "quality"):
-            raise ValueError(f"class_loss must be 'focal', 'bce' or 'quality', not {class_loss!r}")
-        if box_loss not in ("giou", "smooth_l1"):
-            raise ValueError(f"box_loss must be 'giou' or 'smooth_l1', not {box_loss!r}")
+        for name, loss, example in ("class_loss", class_loss, "FocalLoss"), ("box_loss", box_loss, "GIoULoss"):
+            if not callable(loss) or isinstance(loss, type):
+                raise ValueError(f"{name} must be a loss, such as L({example})(), not {loss!r}")
+        if box_weighting not in BOX_WEIGHTINGS:
+            raise ValueError(f"box_weighting must be one of {BOX_WEIGHTINGS}, not {box_weighting!r}")
+        if normalizer not in NORMALIZERS:
+            raise ValueError(f"normalizer must be one of {NORMALIZERS}, not {normalizer!r}")
         self.class_loss, self.box_loss = class_loss, box_loss
-        self.alpha, self.gamma, self.beta = alpha, gamma, beta
+        self.box_weighting, self.normalizer, self.across_ranks = box_weighting, normalizer, across_ranks
         self.class_weight, self.box_weight, self.centerness_weight = class_weight, box_weight, centerness_weight
-        self.across_ranks = across_ranks
 
     def __call__(
-        self, predictions: Predictions, anchors: Anchors, matches: Tensor, gt: GroundTruth, coder: Coder
+        self,
+        predictions: Predictions,
+        anchors: Anchors,
+        matches: Tensor,
+        gt: GroundTruth,
+        coder: Coder,
+        quality: Tensor | None = None,
     ) -> dict[str, LossTerm]:
+        """``quality`` is ``(N, R)``, and given only by an assigner with soft targets."""
+        logits, deltas = predictions.logits, predictions.deltas
         positive, objects, anchor_boxes = matches >= 0, matches.clamp(min=0), anchors.boxes.detach()
         classes = torch.where(positive, take(gt.classes, objects), -1)
+        targets = classes[..., None] == torch.arange(logits.shape[-1], device=logits.device)  # (N, R, K)
         # Every other anchor gets itself as its box: harmless under a log, where masking afterwards would leave NaN.
         boxes = torch.where(positive[..., None], take(gt.boxes, objects), anchor_boxes)
 
-        count = sample_size(matches) if self.class_loss == "bce" else count_per_image(positive)
-        box_weights, box_count = positive, count
-        if self.class_loss == "quality":
-            box_weights = iou(coder.decode(predictions.deltas, anchors).detach(), boxes) * positive
-            box_count = box_weights.sum()
-        class_losses = self._class_losses(predictions.logits, classes, box_weights) * (matches != IGNORED)
-        terms = {"loss_cls": LossTerm(self.class_weight * class_losses.sum(), count, self.across_ranks)}
+        weights = {"uniform": positive}  # each is (N, R), and zero but at positives
+        soft = quality is not None or getattr(self.class_loss, "needs_quality", False)
+        if soft or "quality" in (self.box_weighting, self.normalizer):
+            if quality is None:
+                quality = iou(coder.decode(deltas, anchors).detach(), boxes)
+            weights["quality"] = quality * positive
+        if soft:
+            targets = targets * weights["quality"][..., None].to(logits.dtype)
+        if self.normalizer == "quality":
+            count = weights["quality"].sum()
+        else:
+            count = sample_size(matches) if self.normalizer == "sample" else count_per_image(positive)
+
+        losses = self.class_loss(logits, targets).sum(-1) * (matches != IGNORED)
+        terms = {"loss_cls": self._term(self.class_weight, losses, count)}
 
         if predictions.centerness is not None:
-            box_weights = centerness(anchor_boxes, boxes) * positive
-            box_count = box_weights.sum()
-            losses = F.binary_cross_entropy_with_logits(predictions.centerness, box_weights, reduction="none")
-            terms["loss_centerness"] = LossTerm(
-                self.centerness_weight * (losses * positive).sum(), count, self.across_ranks
-            )
+            weights["centerness"] = centerness(anchor_boxes, boxes) * positive
+            losses = F.binary_cross_entropy_with_logits(predictions.centerness, weights["centerness"], reduction="none")
+            terms["loss_centerness"] = self._term(self.centerness_weight, losses * positive, count)
+        elif self.box_weighting == "centerness":
+            raise ValueError("the head has no centerness; set criterion.box_weighting to uniform or quality")
 
-        box_losses = self._box_losses(predictions.deltas, boxes, anchors, coder) * box_weights
-        terms["loss_box_reg"] = LossTerm(self.box_weight * box_losses.sum(), box_count, self.across_ranks)
-        return terms
+        box_weights = weights[self.box_weighting]
+        losses = self.box_loss(deltas, boxes, anchors, coder) * box_weights
+        box_count = count if self.box_weighting == "uniform" else box_weights.sum()
+        return terms | {"loss_box_reg": self._term(self.box_weight, losses, box_count)}
 
-    def _class_losses(self, logits: Tensor, classes: Tensor, quality: Tensor) -> Tensor:
-        targets = classes[..., None] == torch.arange(logits.shape[-1], device=logits.device)  # (N, R, K)
-        if self.class_loss == "focal":
-            return focal_loss(logits, targets, self.alpha, self.gamma).sum(-1)
-        scores = targets * quality[..., None].to(logits.dtype)
-        losses = F.binary_cross_entropy_with_logits(logits, scores, reduction="none")
-        if self.class_loss == "quality":
-            losses = losses * (logits.sigmoid() - scores).abs().pow(self.gamma)
-        return losses.sum(-1)
-
-    def _box_losses(self, deltas: Tensor, boxes: Tensor, anchors: Anchors, coder: Coder) -> Tensor:
-        if self.box_loss == "giou":
-            return 1 - giou(coder.decode(deltas, anchors), boxes)
-        return F.smooth_l1_loss(deltas, coder.encode(boxes, anchors), beta=self.beta, reduction="none").sum(-1)
+    def _term(self, weight: float, losses: Tensor, count: Tensor) -> LossTerm:
+        return LossTerm(weight * losses.sum(), count, self.across_ranks)
 
 
 def centerness(anchor_boxes: Tensor, boxes: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +13,7 @@ from ...ops.pyramid import flatten_levels, paint, take
 from ..anchors import Anchors, Level, anchor_shapes
 from ..assigners.max_iou import IoUAssigner
 from ..structures import GroundTruth, LossTerm
+from .guidance import Guidance
 from .head import Towers, logit, output_conv
 from .sampler import Sampler, count_per_image, sample_size
 
@@ -23,22 +23,6 @@ OUTSIDE_WEIGHT = 0.1
 CELLS_PER_LOSS_UNIT = 200  # the location loss is divided by the number of cells over this
 
 
-class Guidance(NamedTuple):
-    anchors: Anchors  # with the predicted shapes
-    location: Tensor | None  # (N, P) logits
-    shapes: Tensor | None  # (N, P, 2) raw dw and dh
-    kept: Tensor  # (N, P): passes the location filter
-
-
-class LevelGuidance(NamedTuple):
-    """One image's guidance at one level, in pixels of the original image."""
-
-    stride: float
-    location: Tensor  # (H, W) probabilities
-    anchors: Tensor  # (H, W, 4)
-    kept: Tensor  # (H, W)
-
-
 class LocationBranch(nn.Module):
     """Predicts whether a cell lies at the centre of an object of its level's size (section 3.1).
 
@@ -46,10 +30,12 @@ class LocationBranch(nn.Module):
         threshold: at inference, cells below this probability get no anchor.
         center_ratio: the middle share of a box's width and height that is positive.
         ignore_ratio: the middle share that is not negative, on its own level and the two beside it.
-        min_pixels: divide the loss as if a canvas had at least this area. An object has as many centre cells in a
+        min_pixels: divide the loss as if a padded image had at least this area. An object has as many centre cells in a
             small image as in a large one, so dividing by the true area makes training on small images diverge.
         detached: the loss trains this branch alone, and leaves the features to the detector's losses.
     """
+
+    output_layers = ("conv",)
 
     def __init__(
         self,
@@ -101,6 +87,7 @@ class ShapeBranch(nn.Module):
         end_to_end: the detector's box loss also trains the shapes, through the anchors. The paper's does not.
     """
 
+    output_layers = ("conv",)
     trials: Tensor
 
     def __init__(

@@ -1,8 +1,8 @@
 """The convolutional head of every dense detector and proposal network here."""
 
+import copy
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...ops.group_norm import group_norm_relu
-from ...ops.pyramid import flatten_levels, level_shapes, split_levels, take
+from ...ops.pyramid import flatten_levels, level_shapes, split_levels
 from ..anchors import AnchorGenerator
 from ..structures import Predictions
-from .adaption import FeatureAdaption, hidden_std
+from .adaption import Adaption, hidden_std
+from .guidance import Guidance
 
 
 class Towers(NamedTuple):
@@ -42,10 +43,12 @@ class DenseHead(nn.Module):
         level_scales: multiply the deltas by a learned number per level.
         prior: the class probability at the start of training.
         box_bias: the deltas at the start of training.
-        adaption: fit each tower's features to the guided anchors before the outputs.
-        identity_adaption: the adaption starts by passing features through, rather than from random weights.
-        aligned_adaption: its taps lie on a grid over the anchor, and it has a norm. See ``FeatureAdaption``.
+        adaption: fits a tower's features to the guided anchors before the outputs. Each tower gets its own copy.
     """
+
+    output_layers = ("cls_score", "bbox_pred", "centerness")
+    class_layers = ("cls_score",)
+    box_layers = ("bbox_pred",)
 
     def __init__(
         self,
@@ -61,9 +64,7 @@ class DenseHead(nn.Module):
         level_scales: bool = False,
         prior: float = 0.01,
         box_bias: float = 0.0,
-        adaption: bool = False,
-        identity_adaption: bool = False,
-        aligned_adaption: bool = False,
+        adaption: Adaption | None = None,
     ) -> None:
         super().__init__()
         if kernel_size not in (1, 3):
@@ -71,9 +72,11 @@ class DenseHead(nn.Module):
         self.num_classes, self.kernel_size, self.per_cell = num_classes, kernel_size, anchor_generator.per_cell
         self.cls_tower = _tower(channels, depth, norm_groups)
         self.box_tower = None if shared_tower else _tower(channels, depth, norm_groups)
-        new_adaption = partial(FeatureAdaption, channels, identity=identity_adaption, aligned=aligned_adaption)
-        self.cls_adaption = new_adaption() if adaption else None
-        self.box_adaption = new_adaption() if adaption and not shared_tower else None
+        self.needs_shapes = adaption is not None
+        self.cls_adaption = adaption
+        self.box_adaption = None if shared_tower else copy.deepcopy(adaption)
+        if self.box_adaption is not None:
+            self.box_adaption.reset_parameters()
         self.cls_score = output_conv(channels, self.per_cell * num_classes, kernel_size, logit(prior))
         self.bbox_pred = output_conv(channels, self.per_cell * 4, kernel_size, box_bias)
         self.centerness = output_conv(channels, self.per_cell, kernel_size) if centerness else None
@@ -83,15 +86,12 @@ class DenseHead(nn.Module):
         cls = [self.cls_tower(level) for level in features]
         return Towers(cls, cls if self.box_tower is None else [self.box_tower(level) for level in features])
 
-    def forward(self, towers: Towers, shapes: Tensor | None = None, needed: Tensor | None = None) -> Predictions:
-        """Predictions for all R anchors.
-
-        Args:
-            shapes: ``(N, P, 2)`` anchor shapes, in the form that the adaption takes.
-            needed: ``(N, P)``; predictions at other cells are left meaningless, which spares their adaption.
-        """
+    def forward(self, towers: Towers, guidance: Guidance | None = None, needed: Tensor | None = None) -> Predictions:
+        """Predictions for all R anchors. Those outside the ``(N, P)`` needed cells are meaningless, and cost less."""
         cls, box = towers
         if self.cls_adaption is not None:
+            assert guidance is not None
+            shapes = self.cls_adaption.shapes(guidance)
             if needed is not None and self.kernel_size > 1:
                 around = split_levels(needed[..., None].float(), level_shapes(cls))
                 needed = flatten_levels([F.max_pool2d(level, 3, 1, 1) for level in around])[..., 0] > 0
@@ -99,14 +99,13 @@ class DenseHead(nn.Module):
             box = cls if self.box_adaption is None else self.box_adaption(box, shapes, needed)
         return self._outputs(cls, box)
 
-    def at(self, towers: Towers, shapes: Tensor | None, index: Tensor) -> Predictions:
+    def at(self, towers: Towers, guidance: Guidance | None, index: Tensor) -> Predictions:
         """Predictions for the ``(N, S)`` chosen anchors, equal to those of ``forward``."""
         if self.cls_adaption is None or self.kernel_size > 1 or self.scales is not None or self.per_cell > 1:
-            logits, deltas, centerness = self(towers, shapes)
-            return Predictions(
-                take(logits, index), take(deltas, index), None if centerness is None else take(centerness, index)
-            )
+            return self(towers, guidance).take(index)
         # 1x1 outputs read their own cell alone, so no other cell needs adapting.
+        assert guidance is not None
+        shapes = self.cls_adaption.shapes(guidance)
         cls = self.cls_adaption.at(towers.cls, shapes, index)
         box = cls if self.box_adaption is None else self.box_adaption.at(towers.box, shapes, index)
         return self._outputs([cls], [box])

@@ -1,20 +1,21 @@
 """Dense prediction over a pyramid: all of a one-stage detector after its backbone, and all of an RPN."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from detectron2.layers import ShapeSpec
 from torch import Tensor, nn
 
-from ...ops.boxes import sizes
-from ...ops.pyramid import level_shapes
+from ...ops.pyramid import level_shapes, take
 from ..anchors import AnchorGenerator, Anchors
 from ..assigners import Assigner
 from ..assigners.common import positives_per_object
-from ..structures import BACKGROUND, IGNORED, Detections, GroundTruth, LossTerm
+from ..structures import BACKGROUND, IGNORED, Detections, GroundTruth, LossTerm, Predicted, Predictions
 from .coders import Coder
 from .criterion import Criterion
-from .guided_anchoring import Guidance, GuidedAnchoring
+from .guidance import Guidance
+from .guided_anchoring import GuidedAnchoring
 from .head import DenseHead, Towers
 from .sampler import Sampler
 from .selector import Selector
@@ -25,6 +26,16 @@ class DenseOutput(NamedTuple):
     terms: dict[str, LossTerm]  # names that start with "loss" are losses, and the rest statistics
     detections: Detections | None = None
     guidance: Guidance | None = None
+
+
+class Prepared(NamedTuple):
+    """What training and detection both start from."""
+
+    towers: Towers
+    base_anchors: Anchors  # the generator's
+    anchors: Anchors  # which boxes start from: the guided ones, where there is a guide
+    guidance: Guidance | None
+    image_sizes: Tensor
 
 
 class DenseStage(nn.Module):
@@ -58,50 +69,73 @@ class DenseStage(nn.Module):
             raise ValueError(f"in_features {list(in_features)} do not pair with strides {anchor_generator.strides}")
         if shaped and anchor_generator.per_cell != 1:
             raise ValueError(f"a shape branch needs one base anchor per cell, not {anchor_generator.per_cell}")
-        if head.cls_adaption is not None and not shaped:
-            raise ValueError("feature adaption needs a guide with a shape branch; set the head's adaption to false")
+        if getattr(head, "needs_shapes", False) and not shaped:
+            raise ValueError("feature adaption needs a guide with a shape branch; set the head's adaption to null")
         self.in_features, self.anchor_generator = list(in_features), anchor_generator
         self.head, self.guide = head, guide
         self.assigner, self.sampler, self.coder = assigner, sampler, coder
         self.criterion, self.selector, self.assign_base_anchors = criterion, selector, assign_base_anchors
 
-    def predict(
-        self, features: dict[str, Tensor], image_sizes: Tensor, gt: GroundTruth | None, selector: Selector | None
-    ) -> DenseOutput:
-        """Losses if there is ``gt``, and detections if there is a ``selector``."""
+    def fit_to(self, maps: Mapping[str, ShapeSpec], size_divisibility: int) -> None:
+        """Check the stage against a backbone's ``output_shape()``, and tell it how images are padded."""
+        if missing := [name for name in self.in_features if name not in maps]:
+            raise ValueError(f"in_features names {missing}, and the backbone gives {list(maps)}")
+        strides = [maps[name].stride for name in self.in_features]
+        if strides != self.anchor_generator.strides:
+            raise ValueError(
+                f"anchor_generator.strides is {self.anchor_generator.strides}, and the backbone's maps "
+                f"{self.in_features} have the strides {strides}"
+            )
+        self.anchor_generator.size_divisibility = size_divisibility
+
+    def prepare(self, features: dict[str, Tensor], image_sizes: Tensor) -> Prepared:
         maps = [features[name] for name in self.in_features]
-        anchors = base_anchors = self.anchor_generator(level_shapes(maps), image_sizes)
-        towers = self.head.towers(maps)
-        terms, detections, guidance, shapes, kept = {}, None, None, None, None
+        anchors, towers = self.anchor_generator(level_shapes(maps), image_sizes), self.head.towers(maps)
+        if self.guide is None:
+            return Prepared(towers, anchors, anchors, None, image_sizes)
+        guidance = self.guide(towers, anchors)
+        return Prepared(towers, anchors, guidance.anchors, guidance, image_sizes)
 
-        if self.guide is not None:
-            guidance = self.guide(towers, base_anchors)
-            anchors, shapes = guidance.anchors, guidance.shapes
-            if self.head.cls_adaption is not None and self.head.cls_adaption.aligned:
-                shapes = sizes(anchors.boxes) / anchors.strides[..., None]
-            if gt is None:  # the location filter applies at inference only
-                kept = guidance.kept
-                anchors = anchors._replace(valid=anchors.spread(kept))
+    def losses(self, prepared: Prepared, gt: GroundTruth) -> dict[str, LossTerm]:
+        towers, base_anchors, anchors, guidance, _ = prepared
+        predictions = None  # with a sampler, only the sample's may be needed
+        if self.sampler is None or getattr(self.assigner, "needs_predictions", False):
+            predictions = self.head(towers, guidance)
+        matches, quality = self.assign(prepared, gt, predictions)
+        terms = {}
+        if self.guide is not None and guidance is not None:
+            terms = self.guide.losses(guidance, base_anchors, gt, matches)
 
-        if gt is not None:
-            with torch.no_grad():
-                matches = self.assigner(base_anchors if self.assign_base_anchors else anchors, gt)
-            if self.guide is not None and guidance is not None:
-                terms = self.guide.losses(guidance, base_anchors, gt, matches)
-            terms |= self._losses(towers, shapes, anchors, gt, matches)
-        if selector is not None:
-            with torch.no_grad():
-                detections = selector(self.head(towers, shapes, kept), anchors, self.coder, image_sizes)
-        return DenseOutput(features, terms, detections, guidance if gt is None else None)
-
-    def _losses(
-        self, towers: Towers, shapes: Tensor | None, anchors: Anchors, gt: GroundTruth, matches: Tensor
-    ) -> dict[str, LossTerm]:
         matches = matches.masked_fill((matches == BACKGROUND) & anchors.spread(anchors.crowded_cells(gt)), IGNORED)
         unmatched = LossTerm((gt.valid & (positives_per_object(matches, gt) == 0)).sum(), gt.valid.sum())
-        if self.sampler is None:
-            predictions = self.head(towers, shapes)
-        else:
+        if self.sampler is not None:
             index, matches = self.sampler(matches)
-            predictions, anchors = self.head.at(towers, shapes, index), anchors.take(index)
-        return {**self.criterion(predictions, anchors, matches, gt, self.coder), "unmatched_objects": unmatched}
+            predictions = self.head.at(towers, guidance, index) if predictions is None else predictions.take(index)
+            anchors, quality = anchors.take(index), None if quality is None else take(quality, index)
+        assert predictions is not None
+        soft = {} if quality is None else {"quality": quality}
+        terms |= self.criterion(predictions, anchors, matches, gt, self.coder, **soft)
+        return terms | {"unmatched_objects": unmatched}
+
+    @torch.no_grad()
+    def assign(
+        self, prepared: Prepared, gt: GroundTruth, predictions: Predictions | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The assigner's matches, and its soft targets if it gives any."""
+        anchors = prepared.base_anchors if self.assign_base_anchors else prepared.anchors
+        if predictions is not None and getattr(self.assigner, "needs_predictions", False):
+            boxes = self.coder.decode(predictions.deltas, prepared.anchors)
+            result = self.assigner(anchors, gt, Predicted(predictions.logits.sigmoid(), boxes))
+        else:
+            result = self.assigner(anchors, gt)
+        return result if isinstance(result, tuple) else (result, None)
+
+    @torch.no_grad()
+    def detect(self, prepared: Prepared, selector: Selector, filtered: bool = True) -> Detections:
+        """Each image's best boxes. A guide's location filter applies if ``filtered``, which it is not in training."""
+        anchors, kept = prepared.anchors, None
+        if filtered and prepared.guidance is not None:
+            kept = prepared.guidance.kept
+            anchors = anchors._replace(valid=anchors.spread(kept))
+        predictions = self.head(prepared.towers, prepared.guidance, kept)
+        return selector(predictions, anchors, self.coder, prepared.image_sizes)

@@ -1,5 +1,6 @@
 """The border between Detectron2's lists of dicts and the padded tensors inside a detector."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,11 +12,14 @@ from torch import Tensor, nn
 
 from ..anchors import SIZE_DIVISIBILITY
 from ..dense.criterion import divide_terms
-from ..dense.guided_anchoring import Guidance, LevelGuidance
 from ..dense.stage import DenseOutput
+from ..roles import pretrained_path
 from ..structures import GroundTruth
 
 Inputs = Sequence[dict[str, Any]]
+
+DEFAULT_INPUT_FORMAT = "RGB"
+IMAGENET_PIXELS = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]  # the mean and deviation of R, G and B
 
 
 class Batch(NamedTuple):
@@ -24,15 +28,17 @@ class Batch(NamedTuple):
     gt: GroundTruth | None = None
 
 
-def padded_size(height: int, width: int) -> tuple[int, int]:
-    return height + -height % SIZE_DIVISIBILITY, width + -width % SIZE_DIVISIBILITY
+def padded_size(height: int, width: int, multiple: int = SIZE_DIVISIBILITY) -> tuple[int, int]:
+    return height + -height % multiple, width + -width % multiple
 
 
-def group_by_padded_size(sizes: Sequence[tuple[int, int]]) -> dict[tuple[int, int], list[int]]:
-    """For each canvas, the positions of the image sizes that are padded to it."""
+def group_by_padded_size(
+    sizes: Sequence[tuple[int, int]], multiple: int = SIZE_DIVISIBILITY
+) -> dict[tuple[int, int], list[int]]:
+    """For each padded size, the positions of the image sizes that are padded to it."""
     groups = defaultdict(list)
     for position, size in enumerate(sizes):
-        groups[padded_size(*size)].append(position)
+        groups[padded_size(*size, multiple)].append(position)
     return groups
 
 
@@ -42,6 +48,9 @@ class DetectorBase(nn.Module):
     Besides Detectron2's keys, an input may have "crowd_boxes" ``(C, 4)``, inside which background gets no loss.
 
     Args:
+        backbone: images are padded to a multiple of its ``size_divisibility``, and of 32.
+        pixel_mean, pixel_std: per input channel, of values from 0 to 255. By default, the ``pixel_statistics`` that
+            the backbone declares for RGB, or else ImageNet's.
         input_format: the channel order of the images that the model is given, "RGB" or "BGR".
     """
 
@@ -49,14 +58,21 @@ class DetectorBase(nn.Module):
     pixel_std: Tensor
 
     def __init__(
-        self, *, backbone: Backbone, pixel_mean: Sequence[float], pixel_std: Sequence[float], input_format: str = "RGB"
+        self, *, backbone: Backbone, pixel_mean: Sequence[float] | None = None, pixel_std: Sequence[float] | None = None, input_format: str = DEFAULT_INPUT_FORMAT,
     ) -> None:
         super().__init__()
         if input_format not in ("RGB", "BGR"):
             raise ValueError(f"input_format must be 'RGB' or 'BGR', not {input_format!r}")
         self.backbone, self.input_format = backbone, input_format
-        self.register_buffer("pixel_mean", torch.tensor(list(pixel_mean)).view(3, 1, 1), persistent=False)
-        self.register_buffer("pixel_std", torch.tensor(list(pixel_std)).view(3, 1, 1), persistent=False)
+        self.size_divisibility, declared, module = SIZE_DIVISIBILITY, IMAGENET_PIXELS, self
+        for name in pretrained_path(self):  # a neck need not repeat what the network under it declares
+            module = getattr(module, name)
+            self.size_divisibility = math.lcm(self.size_divisibility, getattr(module, "size_divisibility", 0) or 1)
+            declared = getattr(module, "pixel_statistics", declared)
+        for name, given, rgb in zip(("pixel_mean", "pixel_std"), (pixel_mean, pixel_std), declared, strict=True):
+            default = rgb if input_format == "RGB" else rgb[::-1]
+            values = torch.tensor(list(default if given is None else given), dtype=torch.float32)
+            self.register_buffer(name, values.view(3, 1, 1), persistent=False)
         self.statistics: dict[str, Tensor] = {}  # of the last training step, left on the device
         self.runner: Callable[[Batch], DenseOutput] | None = None  # a faster way to run ``dense``, set by the engine
 
@@ -78,17 +94,17 @@ class DetectorBase(nn.Module):
             losses, self.statistics = split_statistics(divide_terms(output.terms))
             return losses | self.postprocess(output, inputs)[1]
 
-        # GroupNorm and the borders of convolutions see padding, so only equal canvases may share a batch.
+        # GroupNorm and the borders of convolutions see padding, so only equal padded sizes may share a batch.
         results: dict[int, dict[str, Any]] = {}
-        for positions in group_by_padded_size(image_sizes(inputs)).values():
+        for positions in group_by_padded_size(image_sizes(inputs), self.size_divisibility).values():
             results.update(zip(positions, self._infer([inputs[i] for i in positions], guidance), strict=True))
         return [results[position] for position in range(len(inputs))]
 
     def collate(self, inputs: Inputs) -> Batch:
         sizes = image_sizes(inputs)
-        canvas = padded_size(max(size[0] for size in sizes), max(size[1] for size in sizes))
+        padded = padded_size(max(size[0] for size in sizes), max(size[1] for size in sizes), self.size_divisibility)
         dtype = torch.uint8 if all(item["image"].dtype == torch.uint8 for item in inputs) else self.pixel_mean.dtype
-        images = torch.zeros(len(inputs), 3, *canvas, dtype=dtype, device=self.device)
+        images = torch.zeros(len(inputs), 3, *padded, dtype=dtype, device=self.device)
         for image, item, (height, width) in zip(images, inputs, sizes, strict=True):
             image[:, :height, :width].copy_(item["image"], non_blocking=True)
         gt = None
@@ -112,7 +128,7 @@ class DetectorBase(nn.Module):
             original = item.get("height", found.image_size[0]), item.get("width", found.image_size[1])
             result = {"instances" if found.has("pred_boxes") else "proposals": detector_postprocess(found, *original)}
             if guidance and output.guidance is not None:
-                result["guidance"] = _guidance_of(output.guidance, image, found.image_size, original)
+                result["guidance"] = output.guidance.of_image(image, found.image_size, original)
             results.append(result)
         return results
 
@@ -125,20 +141,3 @@ def split_statistics(values: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict
     """The losses, and everything else."""
     losses = {name: value for name, value in values.items() if name.startswith("loss")}
     return losses, {name: value for name, value in values.items() if name not in losses}
-
-
-def _guidance_of(
-    guidance: Guidance, image: int, size: tuple[int, int], original: tuple[int, int]
-) -> list[LevelGuidance]:
-    """Where a cell has several anchors, its middle one stands for them."""
-    anchors, kept = guidance.anchors, guidance.kept[image]
-    scale_y, scale_x = original[0] / size[0], original[1] / size[1]
-    boxes = anchors.boxes.expand(len(guidance.kept), -1, -1)[image, anchors.per_cell // 2 :: anchors.per_cell]
-    boxes = boxes * boxes.new_tensor([scale_x, scale_y, scale_x, scale_y])
-    location = kept.float() if guidance.location is None else guidance.location[image].sigmoid()
-    levels = []
-    for level in anchors.levels:
-        cells, shape = slice(level.start, level.start + level.height * level.width), (level.height, level.width)
-        maps = (values[cells].unflatten(0, shape) for values in (location, boxes, kept.clone()))
-        levels.append(LevelGuidance(level.stride * scale_x, *maps))
-    return levels

@@ -19,16 +19,17 @@ class OneStageDetector(DenseStage, DetectorBase):
     @configurable
     def __init__(self, **parts: Any) -> None:
         super().__init__(**parts)
+        self.fit_to(self.backbone.output_shape(), self.size_divisibility)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         return detector_arguments(cfg)
 
     def dense(self, batch: Batch) -> DenseOutput:
-        output = self.predict(
-            self.features(batch), batch.image_sizes, batch.gt, None if self.training else self.selector
-        )
-        return output._replace(features={})
+        prepared = self.prepare(self.features(batch), batch.image_sizes)
+        if batch.gt is not None:
+            return DenseOutput({}, self.losses(prepared, batch.gt))
+        return DenseOutput({}, {}, self.detect(prepared, self.selector), prepared.guidance)
 
     def postprocess(self, output: DenseOutput, inputs: Inputs) -> tuple[list[Instances], dict[str, Tensor]]:
         if output.detections is None:

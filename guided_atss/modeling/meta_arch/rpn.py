@@ -38,16 +38,22 @@ class DenseRPN(DenseStage):
         return rpn_arguments(cfg, input_shape)
 
     def propose(self, features: dict[str, Tensor], image_sizes: Tensor, gt: GroundTruth | None) -> DenseOutput:
+        prepared = self.prepare(features, image_sizes)
         if gt is None:
-            return self.predict(features, image_sizes, None, self.selector)
-        output = self.predict(
-            features, image_sizes, gt._replace(classes=torch.zeros_like(gt.classes)), self.train_selector
-        )
-        return output._replace(terms={name.replace("loss", "loss_rpn"): term for name, term in output.terms.items()})
+            return DenseOutput(features, {}, self.detect(prepared, self.selector), prepared.guidance)
+        terms = self.losses(prepared, gt._replace(classes=torch.zeros_like(gt.classes)))
+        terms = {name.replace("loss", "loss_rpn"): term for name, term in terms.items()}
+        if self.train_selector is None:
+            return DenseOutput(features, terms)
+        return DenseOutput(features, terms, self.detect(prepared, self.train_selector, filtered=False))
 
     def forward(
         self, images: ImageList, features: dict[str, Tensor], gt_instances: Sequence[Instances] | None = None
     ) -> tuple[list[Instances], dict[str, Tensor]]:
+        height = images.tensor.shape[2]  # Detectron2's R-CNNs show their backbone only through its maps
+        for name, stride in zip(self.in_features, self.anchor_generator.strides, strict=True):
+            if abs(features[name].shape[2] - height / stride) >= 1:
+                raise ValueError(f"anchor_generator.strides has {stride} for {name}, which is not that map's stride")
         gt = GroundTruth.pad(gt_instances) if self.training and gt_instances is not None else None
         output = self.propose(features, torch.tensor(images.image_sizes, device=images.device), gt)
         return as_proposals(output.detections, images.image_sizes), split_statistics(divide_terms(output.terms))[0]

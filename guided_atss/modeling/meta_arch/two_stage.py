@@ -19,9 +19,11 @@ class TwoStageDetector(DetectorBase):
     any batch, and runs its first stage in fixed shapes. It also takes the arguments of ``DetectorBase``.
     """
 
-    def __init__(self, *, proposal_generator: DenseRPN | None, roi_heads: ROIHeads | None, **shell: Any) -> None:
-        super().__init__(**shell)
+    def __init__(self, *, proposal_generator: DenseRPN | None, roi_heads: ROIHeads | None, **base: Any) -> None:
+        super().__init__(**base)
         self.proposal_generator, self.roi_heads = proposal_generator, roi_heads
+        if proposal_generator is not None:
+            proposal_generator.fit_to(self.backbone.output_shape(), self.size_divisibility)
 
     def dense(self, batch: Batch) -> DenseOutput:
         features = self.features(batch)

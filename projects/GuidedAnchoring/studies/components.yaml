@@ -5,8 +5,8 @@ rows:
   - {name: Location, config: ../rpn_location.py}
   - name: Shape
     config: guided_anchoring/ga_rpn_R_50_FPN_1x
-    overrides: [model.proposal_generator.guide.location=null, model.proposal_generator.head.adaption=false]
+    overrides: [model.proposal_generator.guide.location=null, model.proposal_generator.head.adaption=null]
   - name: Location and shape
     config: guided_anchoring/ga_rpn_R_50_FPN_1x
-    overrides: [model.proposal_generator.head.adaption=false]
+    overrides: [model.proposal_generator.head.adaption=null]
   - {name: "Location, shape and adaption", config: guided_anchoring/ga_rpn_R_50_FPN_1x}

@@ -1,0 +1,78 @@
+"""Format 1's arguments in today's form, for a checkpoint's model, a run's config.yaml and overrides alike.
+
+Each step finds its own work, so a model of today's form passes through unchanged. Parts are recognised by name:
+nothing is imported, and no "${...}" is expanded.
+"""
+
+from collections.abc import MutableMapping
+from typing import Any
+
+from omegaconf import DictConfig
+
+FORMER_ARGUMENTS = (
+    ".criterion.alpha",
+    ".criterion.gamma",
+    ".criterion.beta",
+    ".head.aligned_adaption",
+    ".head.identity_adaption",
+)
+
+_LOSSES = {  # by their former names: the class, and the arguments that it takes over from the criterion
+    "class_loss": {
+        "focal": ("FocalLoss", ("alpha", "gamma")),
+        "quality": ("QualityFocalLoss", ("gamma",)),
+        "bce": ("BCELoss", ()),
+    },
+    "box_loss": {"giou": ("GIoULoss", ()), "smooth_l1": ("SmoothL1Loss", ("beta",))},
+}
+
+
+def upgrade_model(model: Any) -> None:
+    """Change a ``model`` node in place, whether it is a config or plain values."""
+    if not isinstance(model, MutableMapping):
+        return
+    for stage in model, model.get("proposal_generator"):
+        if isinstance(stage, MutableMapping) and isinstance(head := stage.get("head"), MutableMapping):
+            if _builds(stage.get("criterion"), "Criterion"):
+                _losses_as_nodes(stage["criterion"], head)
+            if _builds(head, "DenseHead"):
+                _adaption_as_node(head)
+
+
+def _losses_as_nodes(criterion: MutableMapping, head: MutableMapping) -> None:
+    """The name of the class loss also chose the normalizer, and with the head's centerness the box weighting."""
+    class_loss = criterion.setdefault("class_loss", "focal")
+    criterion.setdefault("box_loss", "giou")
+    if isinstance(class_loss, str):
+        criterion["normalizer"] = "sample" if class_loss == "bce" else "positives"
+        criterion["box_weighting"] = "quality" if class_loss == "quality" else "uniform"
+        if head.get("centerness"):
+            criterion["box_weighting"] = "centerness"
+    given = {name: criterion.pop(name) for name in ("alpha", "gamma", "beta") if name in criterion}
+    for key, losses in _LOSSES.items():
+        for former, (part, arguments) in losses.items():
+            if isinstance(criterion[key], str) and criterion[key] == former:
+                criterion[key] = _node(part)
+            if _builds(criterion[key], part):
+                criterion[key].update({name: given[name] for name in arguments if name in given})
+
+
+def _adaption_as_node(head: MutableMapping) -> None:
+    head.pop("identity_adaption", None)  # it only chose initial weights
+    adaption, aligned = head.get("adaption"), head.pop("aligned_adaption", None)
+    if adaption is False:
+        head["adaption"] = None
+    elif adaption is True or (adaption is not None and aligned is not None):
+        follows = isinstance(head, DictConfig) and "channels" in head
+        channels = "${..channels}" if follows else head.get("channels", 256)
+        head["adaption"] = _node("AlignedAdaption" if aligned else "FeatureAdaption") | {"channels": channels}
+
+
+def _node(part: str) -> dict[str, Any]:
+    return {"_target_": f"guided_atss.modeling.{part}"}
+
+
+def _builds(node: Any, part: str) -> bool:
+    target = node.get("_target_") if isinstance(node, MutableMapping) else None
+    name = f"{target.__module__}.{target.__name__}" if isinstance(target, type) else target
+    return isinstance(name, str) and name.startswith("guided_atss.modeling.") and name.endswith(f".{part}")

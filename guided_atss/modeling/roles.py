@@ -1,0 +1,38 @@
+"""What a model's modules declare about themselves, for the optimizer and for loading weights.
+
+A backbone names its submodule that holds pretrained weights in ``pretrained_part``. A head lists its submodules in
+``output_layers``, ``class_layers`` and ``box_layers``. A module that declares nothing is read as Detectron2's are.
+"""
+
+from torch import nn
+
+_DETECTRON2_LAYERS = {
+    "output_layers": ("cls_score", "bbox_pred", "centerness", "objectness_logits", "anchor_deltas", "predictor"),
+    "class_layers": ("cls_score", "predictor"),
+    "box_layers": ("bbox_pred", "anchor_deltas"),
+}
+
+
+def pretrained_path(model: nn.Module) -> list[str]:
+    """The names of the nested modules from a detector down to its pretrained network."""
+    path, module, name = [], model, "backbone"
+    while name and hasattr(module, name):
+        path.append(name)
+        module = getattr(module, name)
+        name = getattr(module, "pretrained_part", "bottom_up")
+    return path
+
+
+def pretrained_prefix(model: nn.Module) -> str:
+    """How the names of the pretrained network's tensors start."""
+    return ".".join(pretrained_path(model)) + "."
+
+
+def layer_prefixes(model: nn.Module, role: str) -> tuple[str, ...]:
+    """How the names of the tensors start in all "output_layers", "class_layers" or "box_layers"."""
+    return tuple(
+        f"{path}.{name}.".removeprefix(".")
+        for path, module in model.named_modules()
+        for name in getattr(module, role, _DETECTRON2_LAYERS[role])
+        if getattr(module, name, None) is not None
+    )
