@@ -162,7 +162,7 @@ def doubling(times):
         ("description/model/head/num_classes", 5, "does not fit the model"),
         ("description/model/selector/max_detections", None, "whole number"),
         ("description/model/selector/score_threshold", "high", "does not run as described"),
-        ("description/model/in_features", list("abcde"), "does not run as described"),
+        ("description/model/in_features", list("abcde"), "the backbone gives"),
         ("model/head.scales", ABSENT, "head.scales is absent"),
         ("model/head.scales", [1.0] * 5, "ordinary tensors"),
         ("model/head.scales", torch.ones(1).expand(10**6, 10**6), "ordinary tensors"),

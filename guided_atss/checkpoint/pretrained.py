@@ -21,7 +21,6 @@ from .spec import ModelSpec
 RECOMPUTED = re.compile(r"^pixel_(mean|std)$|cell_anchors|_momentum$")  # in old files of Detectron2
 
 
-
 def load_pretrained(model: nn.Module, spec: ModelSpec, source: str) -> None:
     """Load what fits and say what does not. The class layers start afresh when the classes differ."""
     own, backbone = model.state_dict(), pretrained_prefix(model)

@@ -1,7 +1,6 @@
 """The optimizer and its schedule, which follow the batch size."""
 
 import math
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +9,13 @@ from detectron2.config import instantiate
 from omegaconf import DictConfig
 from torch import nn
 
-from ..checkpoint.pretrained import BACKBONE
 from ..config.settings import TrainSettings
+from ..modeling.roles import layer_prefixes, pretrained_prefix
 from ..utils.errors import as_user_error
 
 WARMUP_START = 0.001
 MIN_PERIOD = 100  # steps between automatic validations and checkpoints
-OUTPUT_LAYER = re.compile(r"(cls_score|bbox_pred|centerness|objectness_logits|anchor_deltas|predictor)\.weight$")
-MIN_HIDDEN_WIDTH = 8  # outputs and inputs; a stem, a depthwise convolution and a guide's branches have fewer
+MIN_HIDDEN_WIDTH = 8  # outputs and inputs; a stem, a depthwise convolution and adaption's offsets have fewer
 
 
 def parameter_groups(
@@ -26,16 +24,17 @@ def parameter_groups(
     """For ``optimizer.params``; the trainer supplies the model.
 
     Args:
-        backbone_lr_factor: the pretrained network's rate, relative to that of the rest.
+        backbone_lr_factor: the pretrained network's learning rate, relative to that of the rest.
         decay_vectors: apply weight decay to biases and norms too, as both papers' references do.
         mark_hidden: put the weights of hidden layers in groups of their own, for ``Muon``.
     """
     groups: dict[tuple[float, bool, bool], dict[str, Any]] = {}
+    pretrained, outputs = pretrained_prefix(model), layer_prefixes(model, "output_layers")
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            factor = backbone_lr_factor if name.startswith(BACKBONE) else 1.0
+            factor = backbone_lr_factor if name.startswith(pretrained) else 1.0
             decays = decay_vectors or parameter.dim() > 1
-            hidden = mark_hidden and _is_hidden(name, parameter)
+            hidden = mark_hidden and _is_hidden(name, parameter) and not name.startswith(outputs)
             options = {"params": [], "lr_factor": factor, "hidden": hidden} | ({} if decays else {"weight_decay": 0.0})
             groups.setdefault((factor, decays, hidden), options)["params"].append(parameter)
     return list(groups.values())
@@ -43,7 +42,7 @@ def parameter_groups(
 
 def _is_hidden(name: str, weight: nn.Parameter) -> bool:
     matrix = name.endswith("weight") and weight.dim() > 1  # a table of biases or positions is none
-    return matrix and min(weight.shape[:2]) >= MIN_HIDDEN_WIDTH and not OUTPUT_LAYER.search(name)
+    return matrix and min(weight.shape[:2]) >= MIN_HIDDEN_WIDTH
 
 
 def build_optimizer(node: DictConfig, model: nn.Module) -> torch.optim.Optimizer:

@@ -11,7 +11,7 @@ from detectron2.utils.visualizer import VisImage, Visualizer
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from torch.nn.functional import max_pool2d
 
-from ..modeling.dense.guided_anchoring import LevelGuidance
+from ..modeling.dense.guidance import LevelGuidance
 from ..utils.colours import Colour, class_colour
 from ..utils.text import printable
 

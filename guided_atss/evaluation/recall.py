@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from detectron2.structures import Boxes, Instances, pairwise_iou
 
-from ..modeling.dense.guided_anchoring import LevelGuidance
+from ..modeling.dense.guidance import LevelGuidance
 from .objects import pair_up
 
 Scores = dict[str, float | None]

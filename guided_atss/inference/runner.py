@@ -40,7 +40,9 @@ class InferenceRunner:
     def batches(self, input_sizes: Sequence[tuple[int, int]]) -> list[list[int]]:
         """Positions grouped so that each batch has one canvas."""
         batches = []
-        for (height, width), positions in group_by_padded_size(input_sizes).items():
+        for (height, width), positions in group_by_padded_size(
+            input_sizes, getattr(self.model, "size_divisibility", 32)
+        ).items():
             count = min(MAX_BATCH, max(1, BATCH_PIXELS[self.runtime.device.type] // (height * width)))
             batches += [positions[start : start + count] for start in range(0, len(positions), count)]
         return batches

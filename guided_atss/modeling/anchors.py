@@ -69,6 +69,7 @@ class AnchorGenerator(nn.Module):
     ) -> None:
         super().__init__()
         self.strides, self.offset = list(strides), offset
+        self.size_divisibility = SIZE_DIVISIBILITY  # a detector sets its own
         self.register_buffer("shapes", anchor_shapes(scales, ratios), persistent=False)
 
     @property
@@ -76,7 +77,7 @@ class AnchorGenerator(nn.Module):
         return len(self.shapes)
 
     def forward(self, shapes: LevelShapes, image_sizes: Tensor) -> Anchors:
-        canvas = ceil_div(image_sizes.flip(-1), SIZE_DIVISIBILITY) * SIZE_DIVISIBILITY  # (N, 2) width, height
+        canvas = ceil_div(image_sizes.flip(-1), self.size_divisibility) * self.size_divisibility  # (N, 2) width, height
         levels, boxes, strides, valid = [], [], [], []
         start = 0
         for stride, (height, width) in zip(self.strides, shapes, strict=True):

@@ -30,9 +30,8 @@ def pretrained_prefix(model: nn.Module) -> str:
 
 def layer_prefixes(model: nn.Module, role: str) -> tuple[str, ...]:
     """How the names of the tensors start in all "output_layers", "class_layers" or "box_layers"."""
-    return tuple(
-        f"{path}.{name}.".removeprefix(".")
-        for path, module in model.named_modules()
-        for name in getattr(module, role, _DETECTRON2_LAYERS[role])
-        if getattr(module, name, None) is not None
-    )
+    prefixes = []
+    for path, module in model.named_modules():
+        names = getattr(module, role, _DETECTRON2_LAYERS[role])
+        prefixes += [f"{path}.{name}.".removeprefix(".") for name, _ in module.named_children() if name in names]
+    return tuple(prefixes)

@@ -67,7 +67,7 @@ class GraphRunner:
 
     def __init__(self, model: DetectorBase, runtime: Runtime, sides: tuple[int, int], recorder: CudaRecorder) -> None:
         self.model, self.runtime, self.recorder = model, runtime, recorder
-        self.sides = padded_size(*sides)
+        self.sides = padded_size(*sides, model.size_divisibility)
         self.seen: set[tuple] = set()
         self.graphs: dict[tuple, _Graph] = {}
 

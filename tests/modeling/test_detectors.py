@@ -12,7 +12,18 @@ from tiny import ATSS, GUIDED_ATSS, guided, random_input, tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from guided_atss.modeling import BACKGROUND, IGNORED, AnchorGenerator, BoxCoder, Criterion, GroundTruth, ResNet, Sampler
+from guided_atss.modeling import (
+    BACKGROUND,
+    IGNORED,
+    AnchorGenerator,
+    BoxCoder,
+    Criterion,
+    GIoULoss,
+    GroundTruth,
+    QualityFocalLoss,
+    ResNet,
+    Sampler,
+)
 from guided_atss.modeling.structures import Predictions
 
 FCOS = Path(__file__).parents[2] / "projects/ATSS/fcos.py"
@@ -142,7 +153,8 @@ def test_the_quality_loss_by_hand():
     boxes = Boxes(torch.tensor([[-4.0, -4, 12, 4]]))
     gt = GroundTruth.pad([Instances((8, 16), gt_boxes=boxes, gt_classes=torch.tensor([0]))])
     predictions = Predictions(torch.tensor([[[0.8], [0.2]]]).logit(), torch.zeros(1, 2, 4), None)
-    terms = Criterion(class_loss="quality")(predictions, anchors, torch.tensor([[0, BACKGROUND]]), gt, BoxCoder())
+    criterion = Criterion(class_loss=QualityFocalLoss(), box_loss=GIoULoss(), box_weighting="quality")
+    terms = criterion(predictions, anchors, torch.tensor([[0, BACKGROUND]]), gt, BoxCoder())
     expected = -(0.3**2) * 0.5 * (math.log(0.8) + math.log(0.2)) - 0.2**2 * math.log(0.8)
     assert terms["loss_cls"].total.item() == pytest.approx(expected)
     assert (terms["loss_box_reg"].total, terms["loss_box_reg"].divisor) == (0.25, 0.5)

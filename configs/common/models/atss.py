@@ -30,6 +30,12 @@ model = L(OneStageDetector)(
     ),
     assigner=L(ATSSAssigner)(topk=9),
     coder=L(BoxCoder)(stds=[0.1, 0.1, 0.2, 0.2]),
-    criterion=L(Criterion)(class_loss=L(FocalLoss)(alpha=0.25, gamma=2.0), box_loss=L(GIoULoss)(), box_weighting="centerness", box_weight=2.0, across_ranks=True),
+    criterion=L(Criterion)(
+        class_loss=L(FocalLoss)(alpha=0.25, gamma=2.0),
+        box_loss=L(GIoULoss)(),
+        box_weighting="centerness",
+        box_weight=2.0,
+        across_ranks=True,
+    ),
     selector=L(Selector)(score_threshold=0.05, candidates=1000, nms_threshold=0.6, max_detections=100),
 )

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...modeling import OneStageDetector, TwoStageDetector
-from ...modeling.anchors import SIZE_DIVISIBILITY
 from ...modeling.meta_arch.base import Batch
 from ...modeling.structures import Detections
 from ...ops.boxes import clip, nonempty
@@ -64,14 +63,13 @@ class TensorDetector(nn.Module):
     def forward(self, images: Tensor, threshold: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         count, height, width, _ = images.shape
         sizes = torch.stack([torch.full((count,), side, dtype=torch.int64) for side in (height, width)], 1)
-        below, right = (
-            (side + SIZE_DIVISIBILITY - 1) // SIZE_DIVISIBILITY * SIZE_DIVISIBILITY - side for side in (height, width)
-        )
+        multiple = self.model.size_divisibility
+        below, right = ((side + multiple - 1) // multiple * multiple - side for side in (height, width))
         pixels = images.permute(0, 3, 1, 2).float()
         pixels = F.pad(pixels.flip(1) if self.model.input_format == "BGR" else pixels, (0, right, 0, below))
         features = self.model.features(Batch(pixels, sizes))
         with self.asking(threshold):
-            found = self.first_stage.predict(features, sizes, None, self.first_stage.selector).detections
+            found = self.first_stage.detect(self.first_stage.prepare(features, sizes), self.first_stage.selector)
             boxes, scores, classes, _, valid = found
             if self.heads is not None:
                 boxes, scores, classes, valid = _second_stage(self.heads, features, found, sizes)

@@ -58,7 +58,12 @@ class DetectorBase(nn.Module):
     pixel_std: Tensor
 
     def __init__(
-        self, *, backbone: Backbone, pixel_mean: Sequence[float] | None = None, pixel_std: Sequence[float] | None = None, input_format: str = DEFAULT_INPUT_FORMAT,
+        self,
+        *,
+        backbone: Backbone,
+        pixel_mean: Sequence[float] | None = None,
+        pixel_std: Sequence[float] | None = None,
+        input_format: str = DEFAULT_INPUT_FORMAT,
     ) -> None:
         super().__init__()
         if input_format not in ("RGB", "BGR"):
