@@ -100,7 +100,8 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add = command("export", _export)
     add("checkpoint", type=Path, help="such as RUN/model_best.pth")
     add("output", type=Path, metavar="OUT.onnx")
-    add("overrides", nargs="*", metavar="key=value", help="such as model.selector.score_threshold=0.3")
+    add("--threshold", type=float, metavar="T", help="the lowest score to keep, as in predict (default: keep all)")
+    add("overrides", nargs="*", metavar="key=value", help="such as model.selector.max_detections=20")
 
     add = command("import-mmdet", _import_mmdet)
     add("checkpoint", type=Path, help="a .pth file of MMDetection")
@@ -199,8 +200,12 @@ def _proposals(args: Arguments) -> None:
 def _export(args: Arguments) -> None:
     """Write a detector as an ONNX file, and check it against PyTorch."""
     from .commands.export import export
+    from .config.overrides import is_overridden
 
-    export(_checkpoint(args), args.output)
+    checkpoint, threshold = _checkpoint(args), args.threshold
+    if threshold is None and is_overridden(args.overrides, "model.selector.score_threshold"):
+        threshold = checkpoint.spec.model["selector"]["score_threshold"]  # alone, it would apply before centerness
+    export(checkpoint, args.output, threshold or 0.0)
 
 
 def _import_mmdet(args: Arguments) -> None:

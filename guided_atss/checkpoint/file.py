@@ -93,6 +93,8 @@ def read_tensors(path: str | Path) -> dict[str, Any]:
     """A file of ``torch.save`` that holds only tensors and plain values."""
     if not Path(path).is_file():
         raise UserError(f"{path}: no such checkpoint. A run folder has model_best.pth and model_final.pth.")
+    if Path(path).suffix.lower() == ".onnx":
+        raise UserError(f"{path}: an ONNX file, where a checkpoint is needed. Give the .pth that it was exported from.")
     with open(path, "rb") as file:
         try:
             content = None if _inflates(path) else torch.load(file, map_location="cpu", weights_only=True)

@@ -4,14 +4,16 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ..checkpoint.file import Checkpoint
+from ..inference.predictor import check_threshold
 from ..interop.onnx.graph import TensorDetector
 from ..utils.console import console, logger
 from ..utils.errors import UserError
 from ..utils.files import replacing
 
 
-def export(checkpoint: Checkpoint, path: Path) -> None:
+def export(checkpoint: Checkpoint, path: Path, threshold: float = 0.0) -> None:
     """Write the model as ONNX, once it has given PyTorch's detections in ONNX Runtime."""
+    check_threshold(threshold)
     if path.suffix != ".onnx" or path.is_dir():
         raise UserError(f"{path}: cannot be the exported file. Give a name that ends in .onnx.")
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if find_spec(name) is None]:
@@ -19,7 +21,7 @@ def export(checkpoint: Checkpoint, path: Path) -> None:
     from ..interop.onnx.export import to_onnx
     from ..interop.onnx.verify import verify
 
-    detector = TensorDetector(checkpoint.build())
+    detector = TensorDetector(checkpoint.build(), min_score=threshold)
     if getattr(detector.heads, "mask_on", False):
         logger.warning("The file will give boxes only: masks are not exported.")
     with replacing(path) as file, console.status("Exporting"):

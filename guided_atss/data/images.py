@@ -172,7 +172,7 @@ def _is_unread_file(image: Image.Image) -> bool:
 def _opened(source: ImageSource) -> BinaryIO:
     """Pillow gets an open file: given a path, it maps an uncompressed TIFF into memory and scrambles a turned one."""
     if isinstance(source, Image.Image):
-        return open(source.filename, "rb")  # type: ignore[attr-defined]
+        source = str(vars(source)["filename"])
     if isinstance(source, str | Path):
         return open(source, "rb")
     return io.BytesIO(source if isinstance(source, bytes) else source.read())

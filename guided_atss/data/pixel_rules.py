@@ -44,7 +44,7 @@ def scale_to_content(values: np.ndarray, no_data: float | None = None) -> np.nda
 
 def is_transparency(band: np.ndarray) -> bool:
     """Programs mark a TIFF's fourth band as alpha whatever it holds. In a real one, much of what shows is opaque."""
-    return np.count_nonzero(band == _opaque(band)) > MIN_OPAQUE_SHARE * np.count_nonzero(band)
+    return bool(np.count_nonzero(band == _opaque(band)) > MIN_OPAQUE_SHARE * np.count_nonzero(band))
 
 
 def over_white(colours: np.ndarray, alpha: np.ndarray, premultiplied: bool = False) -> np.ndarray:

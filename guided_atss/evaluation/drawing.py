@@ -1,14 +1,16 @@
 """Boxes and guided anchors drawn over a photo. Every picture is an RGB uint8 array."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import BinaryIO
 
 import cv2
 import matplotlib
 import numpy as np
-from detectron2.data import Metadata
 from detectron2.structures import Boxes, Instances
-from detectron2.utils.visualizer import VisImage, Visualizer
+from detectron2.utils.visualizer import VisImage
 from matplotlib.font_manager import FontProperties, findfont, get_font
+from PIL import Image, ImageDraw, ImageFont
 from torch.nn.functional import max_pool2d
 
 from ..modeling.dense.guidance import LevelGuidance
@@ -18,51 +20,108 @@ from ..utils.text import printable
 SMALLEST_PICTURE = 640  # the longer side: a smaller photo is enlarged, so that its labels can be read
 PANEL = 480  # the longer side of each photo in a picture that holds several
 MAX_LABELS = 100  # more would hide the photo
+MAX_JPEG_SIDE = 65_500
 WHITE = (1.0, 1.0, 1.0)
 
 
-def plot_text(name: str, limit: int = 32) -> str:
-    """``name`` such that Matplotlib shows it literally. Characters that its font lacks become code points."""
-    font = get_font(findfont(FontProperties(family=["sans-serif"])))
+def drawable_text(name: str, limit: int = 32) -> str:
+    """``name`` within ``limit`` characters. Those that the font lacks become code points."""
+    font = get_font(_font_file())
     text = "".join(c if font.get_char_index(ord(c)) else ascii(c)[1:-1] for c in printable(name))
-    if len(text) > limit:
-        text = f"{text[: limit // 2]}…{text[1 - limit // 2 :]}"
-    return text.replace("$", r"\$")
+    return text if len(text) <= limit else f"{text[: limit // 2]}…{text[1 - limit // 2 :]}"
+
+
+def plot_text(name: str, limit: int = 32) -> str:
+    """``drawable_text``, such that Matplotlib shows it literally."""
+    return drawable_text(name, limit).replace("$", r"\$")
 
 
 def labels_of(instances: Instances, classes: Sequence[str]) -> list[str]:
     """The class of each labelled object, or the class and score of each detection."""
     if instances.has("gt_classes"):
-        return [plot_text(classes[index]) for index in instances.gt_classes.tolist()]
+        return [classes[index] for index in instances.gt_classes.tolist()]
     found = zip(instances.pred_classes.tolist(), instances.scores.tolist(), strict=True)
-    return [f"{plot_text(classes[index])} {score:.0%}" for index, score in found]
+    return [f"{classes[index]} {score:.0%}" for index, score in found]
 
 
-class Canvas(Visualizer):
-    """A Visualizer whose lines and text follow the size of the picture that it makes, whatever the photo's."""
+def save_jpeg(picture: np.ndarray, file: BinaryIO) -> None:
+    if max(picture.shape) > MAX_JPEG_SIDE:
+        raise ValueError(f"a JPEG's sides have at most {MAX_JPEG_SIDE:,} pixels")
+    Image.fromarray(picture).save(file, "JPEG", quality=92)
+
+
+class Canvas:
+    """A copy of a photo to draw on. Lines and text follow its size, and each costs only the pixels that it covers."""
 
     def __init__(self, image_rgb: np.ndarray, longer_side: int) -> None:
         self.zoom = longer_side / max(image_rgb.shape[:2])
         size = [max(1, round(side * self.zoom)) for side in image_rgb.shape[1::-1]]
-        resized = cv2.resize(image_rgb, size, interpolation=cv2.INTER_AREA if self.zoom < 1 else cv2.INTER_LINEAR)
-        super().__init__(resized, Metadata())
-        self._default_font_size = max(7.5, longer_side / 90)
+        self.pixels = cv2.resize(image_rgb, size, interpolation=cv2.INTER_AREA if self.zoom < 1 else cv2.INTER_LINEAR)
+        self.line_width, self.font_size = max(2, round(longer_side / 400)), max(11, round(longer_side / 70))
 
     def add_boxes(self, boxes: Boxes, colours: Sequence[Colour], labels: Sequence[str] = ()) -> None:
         """Draws boxes that are in the photo's pixels. Labels stay inside the picture, and the first lies on top."""
-        corners = (boxes.tensor * self.zoom).tolist()
-        for box, colour in zip(corners, colours, strict=True):
-            self.draw_box(box, alpha=0.9, edge_color=colour)
-        labels = labels[:MAX_LABELS]
-        line = self._default_font_size * 1.6
-        for (x0, y0, *_), colour, label in reversed(list(zip(corners, colours, labels, strict=False))):
-            fits = x0 + len(label) * line * 0.55 < self.output.width
-            x, side = (max(x0, 0), "left") if fits else (self.output.width, "right")
-            pale = np.add(colour, WHITE) / 2  # the text's background is black
-            self.draw_text(label, (x, max(y0 - line, 0)), color=pale, horizontal_alignment=side)
+        corners = (boxes.tensor * self.zoom).round().int().tolist()
+        for (x0, y0, x1, y1), colour in zip(corners, colours, strict=True):
+            width = self._fitted(self.line_width, x1 - x0, y1 - y0, share=12, least=2)
+            cv2.rectangle(self.pixels, (x0, y0), (x1, y1), _as_bytes(colour), width)
+        labelled = list(zip(corners, colours, labels[:MAX_LABELS], strict=False))
+        for (x0, y0, x1, y1), colour, label in reversed(labelled):
+            size = self._fitted(self.font_size, x1 - x0, y1 - y0, share=3, least=11)
+            self._paste_above(_label(label, size, _as_bytes(colour)), x0, y0)
+
+    def add_mask(self, mask: np.ndarray, colour: Colour, opacity: float = 0.35) -> None:
+        """Tints where a boolean mask of the photo's size is set."""
+        cover = mask.view(np.uint8)
+        if self.zoom != 1:
+            cover = cv2.resize(cover, self.pixels.shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT).view(np.uint8)
+        x, y, width, height = cv2.boundingRect(cover)
+        if width:
+            region = np.s_[y : y + height, x : x + width]
+            tint = np.column_stack([np.eye(3) * (1 - opacity), np.multiply(_as_bytes(colour), opacity)])
+            np.copyto(self.pixels[region], cv2.transform(self.pixels[region], tint), where=cover[region][..., None] > 0)
+
+    def add_cells(self, rgba: np.ndarray, stride: float) -> None:
+        """Lays a grid of colours from 0 to 1 over the photo. Its last cells may overhang."""
+        height, width = self.pixels.shape[:2]
+        rows = (np.arange(height) / (stride * self.zoom)).astype(int).clip(max=rgba.shape[0] - 1)
+        columns = (np.arange(width) / (stride * self.zoom)).astype(int).clip(max=rgba.shape[1] - 1)
+        layer = rgba[np.ix_(rows, columns)]
+        opacity = layer[..., 3:]
+        self.pixels[:] = (self.pixels * (1 - opacity) + 255 * layer[..., :3] * opacity).round()
 
     def picture(self) -> np.ndarray:
-        return self.output.get_image()
+        return self.pixels
+
+    @staticmethod
+    def _fitted(size: int, width: int, height: int, share: int, least: int) -> int:
+        """A line or a label that suits a large photo would bury a small object in it."""
+        return min(size, max(least, max(width, height) // share))
+
+    def _paste_above(self, patch: np.ndarray, x: int, y: int) -> None:
+        height, width = self.pixels.shape[:2]
+        patch = patch[:height, :width]
+        left = min(max(x, 0), width - patch.shape[1])
+        top = min(max(y - len(patch), 0), height - len(patch))
+        self.pixels[top : top + len(patch), left : left + patch.shape[1]] = patch
+
+
+def _font_file() -> str:
+    return findfont(FontProperties(family=["sans-serif"]))
+
+
+@lru_cache(maxsize=256)
+def _label(text: str, size: int, colour: tuple[int, ...]) -> np.ndarray:
+    """Black or white text, whichever stands out more, on a patch of the colour."""
+    font, text = ImageFont.truetype(str(_font_file()), size), drawable_text(text, 37)
+    margin, is_light = size // 5, np.dot(colour, (0.3, 0.59, 0.11)) > 125
+    patch = Image.new("RGB", (round(font.getlength(text)) + 2 * margin, sum(font.getmetrics())), colour)
+    ImageDraw.Draw(patch).text((margin, 0), text, "black" if is_light else "white", font)
+    return np.asarray(patch)
+
+
+def _as_bytes(colour: Colour) -> tuple[int, ...]:
+    return tuple(round(255 * value) for value in colour[:3])
 
 
 def tile(pictures: Sequence[np.ndarray], captions: Sequence[str], columns: int) -> np.ndarray:
@@ -93,13 +152,12 @@ def draw_detections(
         canvas.add_boxes(instances.proposal_boxes[best.flip(0)], shades.tolist())
         return canvas.picture()
 
-    instances = instances[instances.scores.argsort(descending=True)]
     colours = [class_colour(index) for index in instances.pred_classes.tolist()]
     if instances.has("pred_masks"):
-        size = canvas.output.width, canvas.output.height
-        masks = [cv2.resize(mask, size) for mask in instances.pred_masks.byte().numpy()]
-        canvas.overlay_instances(masks=masks, assigned_colors=colours, alpha=0.35)
-    canvas.add_boxes(instances.pred_boxes, colours, labels_of(instances, classes))
+        for mask, colour in zip(instances.pred_masks, colours, strict=True):
+            canvas.add_mask(mask.bool().contiguous().numpy(), colour)
+    labels, order = labels_of(instances, classes), instances.scores.argsort(descending=True).tolist()
+    canvas.add_boxes(instances.pred_boxes[order], [colours[i] for i in order], [labels[i] for i in order])
     return canvas.picture()
 
 
@@ -108,13 +166,11 @@ def draw_guidance(image_rgb: np.ndarray, guidance: Sequence[LevelGuidance], *, m
     panels, captions = [], []
     for level in guidance:
         location, kept = level.location.detach().float().cpu(), level.kept.cpu()
-        canvas = Canvas(image_rgb // 3 * 2, PANEL)
+        canvas = Canvas(image_rgb, PANEL)
+        canvas.pixels = canvas.pixels // 3 * 2
         heat = matplotlib.colormaps["plasma"](location.numpy())
         heat[..., 3] = (kept * (0.3 + 0.6 * location)).numpy()
-        height, width = (cells * level.stride * canvas.zoom for cells in location.shape)
-        axes = canvas.output.ax
-        axes.set_autoscale_on(False)  # the last cells overhang the photo
-        axes.imshow(heat, extent=(0, width, height, 0), interpolation="nearest")
+        canvas.add_cells(heat, level.stride)
 
         # Neighbouring cells have nearly the same anchor, so only local maxima are shown.
         peaks = kept & (location == max_pool2d(location[None], 3, stride=1, padding=1)[0])

@@ -1,5 +1,6 @@
-"""A record's labelled objects as tensors, and their pairing with predicted boxes."""
+"""A record's labelled objects and a model's detections as tensors, and the pairing of the two."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from detectron2.structures import Boxes, Instances, pairwise_iou
 from torch import Tensor
 
 Record = dict[str, Any]  # a Detectron2 dataset dict whose boxes are XYXY
+PROPOSAL_CLASS, PROPOSAL_CATEGORY_ID = "object", 1
 
 
 def area_of(annotation: dict[str, Any]) -> float:
@@ -24,6 +26,21 @@ def objects_of(record: Record) -> Instances:
         gt_classes=torch.tensor([a["category_id"] for a in annotations], dtype=torch.int64),
         areas=torch.tensor([area_of(a) for a in annotations]),
     )
+
+
+def as_detections(output: Mapping[str, Any]) -> Instances:
+    """The ``pred_boxes``, ``scores`` and ``pred_classes`` in any model's output. Proposals have the one class 0."""
+    if "instances" in output:
+        return output["instances"]
+    proposals = output["proposals"]
+    scores = proposals.objectness_logits.sigmoid()
+    classes = torch.zeros_like(scores, dtype=torch.int64)
+    return Instances(proposals.image_size, pred_boxes=proposals.proposal_boxes, scores=scores, pred_classes=classes)
+
+
+def found_key(output: Mapping[str, Any]) -> str:
+    """The key under which a model's output holds its boxes."""
+    return "instances" if "instances" in output else "proposals"
 
 
 def pair_up(objects: Boxes, predicted: Boxes, min_iou: float = 0.5) -> tuple[Tensor, Tensor, Tensor]:

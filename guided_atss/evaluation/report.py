@@ -1,7 +1,7 @@
 """The pictures and tables that explain a scored detector."""
 
-import csv
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import astuple
 from pathlib import Path
 
@@ -9,14 +9,31 @@ import numpy as np
 from PIL import Image
 
 from ..data.images import read_image
+from ..utils.console import logger
+from ..utils.files import staging
 from ..utils.text import Cell, printable, table
 from .coco import Evaluator
 from .diagnosis import Diagnosis, OperatingPoint
-from .drawing import PANEL, Canvas, labels_of, plot_text, tile
+from .drawing import PANEL, Canvas, draw_detections, labels_of, plot_text, save_jpeg, tile
+from .objects import Record, found_key
 from .plots import plot_confusion, plot_precision_recall, plot_training
+from .tables import write_csv
 
-__all__ = ["plot_training", "write_report"]
+__all__ = ["REPORT_FILES", "plot_training", "write_examples", "write_report"]
 
+EXAMPLES = 8
+EXAMPLE_THRESHOLD = 0.3
+EXAMPLE_FILES = tuple(f"detections_{number}.jpg" for number in range(1, EXAMPLES + 1))
+# All that write_report and write_examples may write
+REPORT_FILES = (
+    "confusion_matrix.csv",
+    "confusion_matrix.png",
+    "precision_recall.png",
+    "thresholds.csv",
+    "thresholds.txt",
+    "worst_images.png",
+    *EXAMPLE_FILES,
+)
 WORST_IMAGES = 6
 MAX_PRINTED_CLASSES = 30
 COLUMNS = ("Class", "Objects", "Threshold", "Precision", "Recall", "F1")
@@ -35,16 +52,42 @@ def write_report(evaluator: Evaluator, output_dir: str | Path) -> str:
     diagnosis = Diagnosis(evaluator)
     classes, matrix = diagnosis.classes, diagnosis.confusion()
 
-    plot_precision_recall(diagnosis, folder / "precision_recall.png")
-    plot_confusion(matrix, classes, diagnosis.threshold, folder / "confusion_matrix.png")
-    _draw_worst_images(diagnosis, folder / "worst_images.png")
     names = [*classes, ""]
     pairs = [(names[row], names[column], matrix[row, column]) for row, column in np.argwhere(matrix)]
     _write_csv(folder / "confusion_matrix.csv", ("Labelled as", "Detected as", "Count"), pairs)
     _write_csv(folder / "thresholds.csv", COLUMNS, map(_row, classes, diagnosis.by_class))
     summary = _summary(diagnosis)
     (folder / "thresholds.txt").write_text(summary + "\n", encoding="utf-8")
+
+    with optional_picture(folder / "precision_recall.png") as path:
+        plot_precision_recall(diagnosis, path)
+    with optional_picture(folder / "confusion_matrix.png") as path:
+        plot_confusion(matrix, classes, diagnosis.threshold, path)
+    with optional_picture(folder / "worst_images.png") as path:
+        _draw_worst_images(diagnosis, path)
     return summary
+
+
+def write_examples(outputs: Iterable[tuple[Record, dict]], classes: Sequence[str], output_dir: str | Path) -> None:
+    """Draws a model's outputs on their records' images, of which the first ``EXAMPLES`` count."""
+    for name, (record, output) in zip(EXAMPLE_FILES, outputs, strict=False):
+        found = output[found_key(output)]
+        if found.has("scores"):
+            found = found[found.scores >= EXAMPLE_THRESHOLD]
+        with optional_picture(Path(output_dir, name)) as path, path.open("wb") as file:
+            save_jpeg(draw_detections(read_image(record["file_name"]), found, classes), file)
+
+
+@contextmanager
+def optional_picture(path: Path) -> Iterator[Path]:
+    """A place to draw ``path`` in. A picture that fails is named and left out, and costs no other result."""
+    try:
+        with staging(path) as partial:
+            yield partial
+    except Exception as error:
+        logger.warning(
+            printable(f"{path.name} is left out, since it could not be drawn: {str(error) or 'out of memory'}")
+        )
 
 
 def _row(name: str, point: OperatingPoint) -> list[Cell]:
@@ -67,13 +110,8 @@ def _summary(diagnosis: Diagnosis) -> str:
 
 
 def _write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
-    def as_text(name: str) -> str:  # a spreadsheet would run these as formulas
-        return "'" * name.lstrip().startswith(("=", "+", "-", "@")) + printable(name)
-
-    with path.open("w", newline="", encoding="utf-8-sig") as file:
-        writer = csv.writer(file)
-        writer.writerow(header)
-        writer.writerows([as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    with path.open("wb") as file:
+        write_csv(file, header, rows)
 
 
 def _draw_worst_images(diagnosis: Diagnosis, path: Path) -> None:

@@ -1,10 +1,26 @@
-"""Scores as plain-text tables."""
+"""Scores as plain-text tables, and CSV files for spreadsheets."""
 
-from collections.abc import Mapping
+import codecs
+import csv
+from collections.abc import Iterable, Mapping, Sequence
+from typing import BinaryIO
 
-from ..utils.text import table
+from ..utils.text import Cell, printable, table
 
 TITLES = {"bbox": "Boxes", "segm": "Masks", "box_proposals": "Proposals", "guidance": "Guided anchors"}
+
+
+def write_csv(file: BinaryIO, header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
+    writer = csv.writer(codecs.getwriter("utf-8-sig")(file))
+    writer.writerow(map(_spreadsheet_cell, header))
+    writer.writerows(map(_spreadsheet_cell, row) for row in rows)
+
+
+def _spreadsheet_cell(cell: Cell) -> Cell:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    if not isinstance(cell, str):
+        return cell
+    return ("'" if cell.lstrip().startswith(("=", "+", "-", "@")) else "") + printable(cell)
 
 
 def format_results(results: Mapping[str, Mapping[str, float | None]]) -> str:

@@ -12,6 +12,7 @@ from PIL import Image
 from ..checkpoint.file import Checkpoint
 from ..data.inputs import Input, to_device
 from ..data.loader import prefetch
+from ..evaluation.objects import as_detections, found_key
 from ..runtime.acceleration import accelerate, fuse_for_inference
 from ..runtime.device import Runtime
 from ..utils.errors import UserError
@@ -32,6 +33,11 @@ def load_runner(
     fuse_for_inference(model, detector.runtime.dtype)
     accelerate(detector, compiled)
     return detector
+
+
+def check_threshold(threshold: float) -> None:
+    if not 0 <= threshold <= 1:
+        raise UserError(f"The threshold is {threshold}. Give a score from 0 to 1.")
 
 
 def windows(prepare: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[list[Result]]:
@@ -64,8 +70,7 @@ class Predictor:
         proposals_from: str | Path | None = None,
         compile: bool = False,
     ) -> None:
-        if not 0 <= threshold <= 1:
-            raise UserError(f"The threshold is {threshold}. Give a score from 0 to 1.")
+        check_threshold(threshold)
         self.detector = load_runner(Checkpoint.load(checkpoint), device, precision, compile)
         self.classes, self.threshold = self.detector.spec.classes, threshold
         if self.detector.spec.needs_proposals != (proposals_from is not None):
@@ -103,11 +108,8 @@ class Predictor:
                 self._add_proposals(placed, self.proposer)
             results.update(zip(batch, self.detector(placed, guidance), strict=True))
         for result in results.values():
-            if "instances" in result:
-                result["instances"] = result["instances"][result["instances"].scores >= self.threshold]
-            else:
-                found = result["proposals"]
-                result["proposals"] = found[found.objectness_logits.sigmoid() >= self.threshold]
+            key = found_key(result)
+            result[key] = result[key][as_detections(result).scores >= self.threshold]
         return [results[position] for position in range(len(inputs))]
 
     def _add_proposals(self, inputs: list[Input], proposer: InferenceRunner) -> None:

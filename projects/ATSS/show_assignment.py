@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from detectron2.config import instantiate
 from detectron2.structures import Boxes, Instances
+from detectron2.utils.visualizer import VisImage
 from PIL import Image
 from torch import Tensor
 
@@ -118,14 +119,15 @@ def draw(record: dict, rules: list[Rule], picks: list[Picks]) -> np.ndarray:
     for rule, own in zip(rules, picks, strict=True):
         canvas, none = Canvas(photo, SMALLEST_PICTURE), (own.counts.sum(1) == 0).tolist()
         canvas.add_boxes(own.boxes, [RED if missed else WHITE for missed in none])
-        axes = canvas.output.ax
+        figure = VisImage(canvas.picture())
+        axes = figure.ax
         axes.set_autoscale_on(False)
         for level, stride in reversed(list(enumerate(rule.generator.strides))):
             points = (centers(own.anchors[own.levels == level]) * canvas.zoom).numpy()
             colour = LEVEL_COLOURS[level % len(LEVEL_COLOURS)]
             axes.scatter(*points.T, s=5 * 1.9**level, c=colour, linewidths=0, label=f"stride {stride}", zorder=3)
         axes.legend(loc="lower right", fontsize=7, reverse=True, facecolor="black", labelcolor="white", framealpha=0.5)
-        panels.append(canvas.picture())
+        panels.append(figure.get_image())
         captions.append(f"{plot_text(rule.name, 48)}: {len(own.levels)} positives, {sum(none)} objects with none")
     return tile(panels, captions, columns=3)
 

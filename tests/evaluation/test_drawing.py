@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -42,6 +44,18 @@ def test_a_class_keeps_its_colour():
     one, other = (draw_detections(grey(300, 640), detections(boxes, order), "ab") for order in ([0, 1], [1, 0]))
     assert np.array_equal(one[150, 100], other[150, 300])
     assert np.abs(one[150, 100].astype(int) - one[150, 300]).max() > 100
+
+
+def test_drawing_takes_one_copy_of_the_photo_however_many_masks_there_are():
+    photo, found = grey(1500, 2000), detections([[20, 20, 140, 140]] * 30)
+    found.pred_masks = torch.zeros(1, 1500, 2000, dtype=torch.bool).expand(30, -1, -1)
+    found.pred_masks[0, 30:70, 30:130] = True
+    draw_detections(grey(8, 8), detections([[0, 0, 4, 4]]), ["thing"])  # loads the font
+    tracemalloc.start()
+    draw_detections(photo, found, ["thing"])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert photo.nbytes < peak < 1.2 * photo.nbytes
 
 
 def test_masks_are_tinted():

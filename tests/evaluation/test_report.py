@@ -10,7 +10,7 @@ from PIL import Image
 
 from guided_atss.evaluation.diagnosis import Diagnosis
 from guided_atss.evaluation.plots import read_metrics
-from guided_atss.evaluation.report import plot_training, write_report
+from guided_atss.evaluation.report import REPORT_FILES, plot_training, write_examples, write_report
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
@@ -88,6 +88,16 @@ def test_reports_stay_small_and_whole(tmp_path, photo, num_classes, labelled, fo
     for name in PICTURES:
         with Image.open(tmp_path / name) as picture:
             assert 400 < max(picture.size) < 2000
+
+
+def test_a_picture_that_fails_costs_no_other_file(tmp_path, photo, caplog):
+    records = [record(1, [A], file_name=str(tmp_path / "deleted.jpg")), record(2, [A], file_name=photo)]
+    outputs, folder = [{"instances": detections([A])}] * 2, tmp_path / "report"
+    assert "Suggested threshold" in write_report(evaluated(records, outputs)[0], folder)
+    write_examples(zip(records, outputs, strict=True), ["thing"], folder)
+    lacking = set(REPORT_FILES) - {path.name for path in folder.iterdir()}
+    assert lacking == {"worst_images.png", "detections_1.jpg", *(f"detections_{n}.jpg" for n in range(3, 9))}
+    assert {path.name for path in folder.iterdir()} < set(REPORT_FILES) and "deleted.jpg" in caplog.text
 
 
 def test_proposals_have_no_report(tmp_path):

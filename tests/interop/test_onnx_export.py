@@ -85,7 +85,7 @@ def test_a_moved_run_without_its_data_predicts_and_exports_and_the_docs_example_
     checkpoint = Path("run").rename("moved") / "model_best.pth"
     main(["predict", str(checkpoint), "photo.jpg", "--output=out", "--threshold=0", "--no-pictures"])
     assert json.loads(Path("out/predictions.json").read_text())
-    main(["export", str(checkpoint), "model.onnx", "model.selector.max_detections=3"])
+    main(["export", str(checkpoint), "model.onnx", "--threshold=0.001", "model.selector.max_detections=3"])
 
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)
     (example,) = (block for block in blocks if "onnxruntime" in block)
@@ -93,6 +93,7 @@ def test_a_moved_run_without_its_data_predicts_and_exports_and_the_docs_example_
     exec(example, names := {})
     wanted = Predictor(checkpoint, device="cpu", precision="float32")("photo.jpg")["instances"][:3]
     np.testing.assert_allclose(names["boxes"], wanted.pred_boxes.tensor, atol=0.5)  # Pillow rounds its own way
+    assert names["meta"]["threshold"] == "0.001"
     printed = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
     assert printed == [CLASSES[index] for index in wanted.pred_classes]
 
@@ -101,7 +102,7 @@ def test_a_moved_run_without_its_data_predicts_and_exports_and_the_docs_example_
 def test_the_padded_second_stage_matches_detectron2s(name):
     detector, images = TensorDetector(tiny_model(guided(name), lively=True)), noise(2, 150, 250)
     with torch.no_grad():
-        outputs = detector(torch.from_numpy(images), torch.tensor(detector.threshold))
+        outputs = detector(torch.from_numpy(images), torch.tensor(detector.threshold), torch.tensor(0.0))
     ours = [np.column_stack(fields)[:count] for *fields, count in zip(*outputs, strict=True)]
     assert all(map(len, ours))
     assert_same(ours, run_torch(detector, images))
@@ -140,6 +141,20 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_written(tmp_path):
         with pytest.raises(SystemExit, match=message):
             main(["export", str(path), str(output)])
     assert list(tmp_path.iterdir()) == [path] and Checkpoint.load(path)
+
+
+def test_a_threshold_means_what_it_does_in_predict(tmp_path):
+    """Centerness lowers the scores after the model's own threshold has been applied."""
+    model, checkpoint, path = tiny_model(ATSS, SHALLOW, lively=True), tmp_path / "model.pth", tmp_path / "model.onnx"
+    Checkpoint(tiny_spec(ATSS, SHALLOW), model.state_dict()).save(checkpoint)
+    images = noise(1, 64, 96)
+    scores = Predictor(checkpoint, device="cpu", precision="float32")(images[0, ..., ::-1])["instances"].scores
+    threshold = float(scores[1]) - 1e-3  # above the default, which the override replaces
+    main(["export", str(checkpoint), str(path), f"model.selector.score_threshold={threshold}"])
+    (found,) = run_onnx(open_session(str(path)), images)
+    np.testing.assert_allclose(found[:, 4], scores[:2], rtol=1e-4)
+    with pytest.raises(SystemExit, match="an ONNX file, where a checkpoint is needed"):
+        main(["predict", str(path), "a.jpg", f"--output={tmp_path / 'out'}"])
 
 
 def test_proposals_with_very_low_scores_keep_their_order(tmp_path):

@@ -12,11 +12,12 @@ import torch
 from onnxscript import optimizer
 
 from ...checkpoint.spec import ModelSpec
+from ...evaluation.objects import PROPOSAL_CATEGORY_ID, PROPOSAL_CLASS
 from ...utils.errors import UserError
 from .graph import OUTPUTS, TensorDetector
 from .ops import OPSET, TRANSLATIONS
 
-INPUT, THRESHOLD = "images", "score_threshold"
+INPUT, LIMITS = "images", ("score_threshold", "min_score")
 RESIZE_RULE = (
     "scale = min(size / shorter side, max_size / longer side); each side becomes int(side * scale + 0.5), "
     "by antialiased bilinear interpolation. Boxes are x1, y1, x2, y2 in pixels of the resized image."
@@ -26,15 +27,15 @@ _TRACED_SHAPE = (2, 300, 420, 3)  # no axis of any level has length 1, which tra
 
 
 def to_onnx(detector: TensorDetector, spec: ModelSpec) -> onnx.ModelProto:
-    example = torch.zeros(_TRACED_SHAPE, dtype=torch.uint8), torch.tensor(float(detector.threshold))
+    example = torch.zeros(_TRACED_SHAPE, dtype=torch.uint8), torch.tensor(0.05), torch.tensor(0.3)
     try:
         with _quiet(), torch.no_grad():
             program = torch.onnx.export(
                 detector,
                 example,
-                input_names=[INPUT, THRESHOLD],
+                input_names=[INPUT, *LIMITS],
                 output_names=OUTPUTS,
-                dynamic_shapes=(_AXES, None),
+                dynamic_shapes=(_AXES, None, None),
                 opset_version=OPSET,
                 custom_translation_table=TRANSLATIONS,
                 dynamo=True,
@@ -53,25 +54,29 @@ def to_onnx(detector: TensorDetector, spec: ModelSpec) -> onnx.ModelProto:
         del entry.metadata_props[:]  # stack traces, with the paths of this computer
     del model.graph.value_info[:]  # the tracer's formulas for shapes, which a runtime would take for names
 
-    del model.graph.input[1]
-    model.graph.initializer.add(name=THRESHOLD)
-    set_threshold(model, detector.threshold)
+    del model.graph.input[1:]
+    for name in LIMITS:
+        model.graph.initializer.add(name=name)
+    set_limits(model, detector.threshold, detector.min_score)
     proposals = detector.heads is None and detector.first_stage is not detector.model
     metadata = {
-        "classes": json.dumps(["object"] if proposals else spec.classes),
-        "category_ids": json.dumps([1] if proposals else spec.category_ids),
+        "classes": json.dumps([PROPOSAL_CLASS] if proposals else spec.classes),
+        "category_ids": json.dumps([PROPOSAL_CATEGORY_ID] if proposals else spec.category_ids),
         "size": str(spec.size),
         "max_size": str(spec.max_size),
+        "threshold": str(detector.min_score),
+        "pixel_rule": spec.pixel_rule,
         "resize": RESIZE_RULE,
     }
     onnx.helper.set_model_props(model, metadata)
     return model
 
 
-def set_threshold(model: onnx.ModelProto, threshold: float) -> None:
-    """Change the lowest score that the model reports."""
-    (stored,) = (tensor for tensor in model.graph.initializer if tensor.name == THRESHOLD)
-    stored.CopyFrom(onnx.numpy_helper.from_array(np.array(threshold, np.float32), THRESHOLD))
+def set_limits(model: onnx.ModelProto, threshold: float, min_score: float) -> None:
+    """Store the two limits of ``TensorDetector`` in the model."""
+    for name, value in zip(LIMITS, (threshold, min_score), strict=True):
+        (stored,) = (tensor for tensor in model.graph.initializer if tensor.name == name)
+        stored.CopyFrom(onnx.numpy_helper.from_array(np.array(value, np.float32), name))
 
 
 @contextmanager

@@ -23,10 +23,15 @@ OUTPUTS = ["boxes", "scores", "classes", "counts"]
 
 
 class TensorDetector(nn.Module):
-    """Takes ``(N, H, W, 3)`` RGB bytes and the lowest score, and gives ``OUTPUTS``: best first, then zeros."""
+    """Takes ``(N, H, W, 3)`` RGB bytes, and gives ``OUTPUTS``: best first, then zeros.
 
-    def __init__(self, model: nn.Module) -> None:
+    Two limits are inputs too, so that a file can be verified without them: the model's own ``threshold`` on class
+    probabilities, and ``min_score`` on the final scores, which centerness makes lower.
+    """
+
+    def __init__(self, model: nn.Module, min_score: float = 0.0) -> None:
         super().__init__()
+        self.min_score = min_score
         if not isinstance(model, OneStageDetector | TwoStageDetector):
             raise UserError(
                 f"A {type(model).__name__} cannot be exported. Train a OneStageDetector or TwoStageDetector."
@@ -60,7 +65,7 @@ class TensorDetector(nn.Module):
             return self.first_stage.selector, "score_threshold"
         return _stages(self.heads)[-1][1], "test_score_thresh"
 
-    def forward(self, images: Tensor, threshold: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def forward(self, images: Tensor, threshold: Tensor, min_score: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         count, height, width, _ = images.shape
         sizes = torch.stack([torch.full((count,), side, dtype=torch.int64) for side in (height, width)], 1)
         multiple = self.model.size_divisibility
@@ -73,6 +78,7 @@ class TensorDetector(nn.Module):
             boxes, scores, classes, _, valid = found
             if self.heads is not None:
                 boxes, scores, classes, valid = _second_stage(self.heads, features, found, sizes)
+        valid = valid & (scores >= min_score)
         boxes, scores = torch.where(valid[..., None], boxes, 0.0), torch.where(valid, scores, 0.0)
         return boxes, scores, classes * valid, valid.sum(1)
 

@@ -8,8 +8,9 @@ import onnxruntime
 import torch
 from PIL import Image, ImageDraw
 
+from ...evaluation.objects import as_detections
 from ...utils.errors import UserError
-from .export import INPUT, set_threshold
+from .export import INPUT, set_limits
 from .graph import TensorDetector
 
 BOX_TOLERANCE = 0.1  # pixels
@@ -25,12 +26,12 @@ def verify(model: onnx.ModelProto, detector: TensorDetector, size: int) -> tuple
     """
     onnx.checker.check_model(model)
     agreed = total = 0
-    for threshold in 0.0, detector.threshold:  # which leaves the model with its own
-        set_threshold(model, threshold)
+    for threshold, min_score in (0.0, 0.0), (detector.threshold, detector.min_score):  # the last stay in the model
+        set_limits(model, threshold, min_score)
         session = open_session(model.SerializeToString())
         for name, images in _cases(size):
             with detector.asking(threshold):
-                pairs = zip(run_torch(detector, images), run_onnx(session, images), strict=True)
+                pairs = zip(run_torch(detector, images, min_score), run_onnx(session, images), strict=True)
             twins = np.concatenate([side for a, b in pairs for side in (_has_twin(a, b), _has_twin(b, a))])
             if twins.sum() < np.floor(MIN_AGREEMENT * len(twins)) or (len(twins) and not twins.any()):
                 raise UserError(
@@ -54,21 +55,15 @@ def run_onnx(session: onnxruntime.InferenceSession, images: np.ndarray) -> list[
     return [np.column_stack(fields)[:count] for *fields, count in outputs]
 
 
-def run_torch(detector: TensorDetector, images: np.ndarray) -> list[np.ndarray]:
+def run_torch(detector: TensorDetector, images: np.ndarray, min_score: float = 0.0) -> list[np.ndarray]:
     """The same from the model's own ``forward``, of which the export has traced only the parts."""
     pixels = torch.from_numpy(images).permute(0, 3, 1, 2)
     with torch.no_grad():
         outputs = detector.model(
             [{"image": image.flip(0) if detector.model.input_format == "BGR" else image} for image in pixels]
         )
-    rows = []
-    for output in outputs:
-        if (found := output.get("instances")) is not None:
-            rows.append(np.column_stack([found.pred_boxes.tensor, found.scores, found.pred_classes]))
-        else:
-            scores = (found := output["proposals"]).objectness_logits.sigmoid()
-            rows.append(np.column_stack([found.proposal_boxes.tensor, scores, torch.zeros_like(scores)]))
-    return rows
+    kept = (found[found.scores >= min_score] for found in map(as_detections, outputs))
+    return [np.column_stack([found.pred_boxes.tensor, found.scores, found.pred_classes]) for found in kept]
 
 
 def _has_twin(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
