@@ -7,10 +7,8 @@ from functools import partial
 from detectron2.engine import default_argument_parser
 
 from guided_atss.commands.evaluate import evaluate_config
+from guided_atss.commands.job import Job
 from guided_atss.commands.train import train
-from guided_atss.config.loading import load_config
-from guided_atss.engine.launch import launch
-from guided_atss.engine.run_folder import RunFolder
 from guided_atss.utils.console import show_messages
 from guided_atss.utils.errors import exit_on_user_error
 
@@ -31,15 +29,9 @@ def parse_args() -> tuple[argparse.Namespace, list[str]]:
 
 def main() -> None:
     args, overrides = parse_args()
-    cfg = load_config(args.config_file, overrides)
-    if args.resume or args.overwrite or args.eval_only:
-        RunFolder(cfg.train.output_dir).refuse_config_of_another(args.config_file, overrides)
-    job = (
-        partial(evaluate_config, cfg, overrides)
-        if args.eval_only
-        else partial(train, cfg, args.resume, args.overwrite, overrides)
-    )
-    launch(job, cfg.train.device, args.num_gpus, args.num_machines, args.machine_rank, args.dist_url)
+    command = evaluate_config if args.eval_only else partial(train, resume=args.resume, overwrite=args.overwrite)
+    processes = args.num_gpus, args.num_machines, args.machine_rank, args.dist_url
+    Job(command, args.config_file, overrides).launch(args.resume or args.overwrite or args.eval_only, *processes)
 
 
 if __name__ == "__main__":

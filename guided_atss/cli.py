@@ -149,10 +149,8 @@ def _check(args: Arguments) -> None:
 
 def _train(args: Arguments) -> None:
     """Train a config on a data set."""
+    from .commands.job import Job
     from .commands.train import train
-    from .config.loading import load_config
-    from .engine.launch import launch
-    from .engine.run_folder import RunFolder
 
     flags = {
         "data.source": args.data,
@@ -165,10 +163,8 @@ def _train(args: Arguments) -> None:
     if args.epochs is not None:
         flags |= {"train.epochs": args.epochs, "train.min_iter": 0, "train.max_iter": "null"}
     overrides = [f"{key}={value}" for key, value in flags.items() if value is not None] + args.overrides
-    cfg = load_config(args.config, overrides)
-    if args.resume or args.overwrite:
-        RunFolder(cfg.train.output_dir).refuse_config_of_another(args.config, overrides)
-    launch(partial(train, cfg, args.resume, args.overwrite, overrides), cfg.train.device, args.num_gpus)
+    job = Job(partial(train, resume=args.resume, overwrite=args.overwrite), args.config, overrides)
+    job.launch(args.resume or args.overwrite, args.num_gpus)
 
 
 def _eval(args: Arguments) -> None:

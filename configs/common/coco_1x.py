@@ -13,6 +13,7 @@ data = dict(
     max_size=1333,
     batch_size=16,
     augmentations=[L(RandomFlip)()],
+    flip_sided_classes=True,
     keep_empty=False,
 )
 optimizer = L(torch.optim.SGD)(params=L(parameter_groups)(), lr=0.01, momentum=0.9, weight_decay=1e-4, fused=True)

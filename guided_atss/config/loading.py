@@ -14,6 +14,7 @@ from .overrides import apply_overrides
 from .settings import SECTIONS
 from .shipped import find_config
 from .upgrade import upgrade_model
+from .zoo import add_zoo_defaults, translate_zoo_settings
 
 PARTS = ("model", "optimizer", "lr_multiplier", *SECTIONS)
 
@@ -32,6 +33,8 @@ def load_config(name: str | Path, overrides: Iterable[str] = ()) -> DictConfig:
         raise
     except Exception as error:
         raise UserError(f"{path}: cannot be loaded as a config ({type(error).__name__}: {error}).") from error
+    if isinstance(cfg, DictConfig):
+        add_zoo_defaults(cfg)
     if missing := [key for key in PARTS if not (isinstance(cfg, DictConfig) and key in cfg)]:
         hint = "A yacs file is for Detectron2's own trainer" if "MODEL" in cfg else "Start from a shipped config"
         raise UserError(f"{path}: defines no {', '.join(missing)}. {hint}.")
@@ -47,5 +50,7 @@ def load_config(name: str | Path, overrides: Iterable[str] = ()) -> DictConfig:
         for key, default in dataclasses.asdict(kind()).items():
             cfg[section].setdefault(key, default)
     upgrade_model(cfg.model)
+    overrides = list(overrides)
     apply_overrides(cfg, overrides)
+    translate_zoo_settings(cfg, overrides)
     return cfg

@@ -33,6 +33,7 @@ class DataSettings:
     min_zoom: float = _within(1.0, 0.05, 1)  # training shrinks an image down to this
     max_zoom: float = _within(1.0, 1, 20)  # or enlarges it up to this, and crops it to its usual size
     color_jitter: float = _within(0.0, 0, 1)  # of brightness, contrast and saturation
+    flip_sided_classes: bool = False  # flip even where a class, such as turn_left, has a side in its name
     keep_empty: bool = True  # train on images with no objects too
     ignore_crowds: bool = False  # no background loss inside crowd boxes
     skip_bad_images: bool = False  # leave out what the check refuses, rather than stop
@@ -52,7 +53,7 @@ class TrainSettings:
     epochs: float = _within(12, 1e-6)
     min_iter: int = _within(0, 0)  # small data sets train for at least this many steps
     max_iter: int | None = _within(None, 1)  # a length in steps, in place of the two above
-    reference_batch: int = _within(16, 1)  # the batch that the optimizer's rate and the warm-up are stated for
+    reference_batch: int | None = _within(16, 1)  # learning rate and warm-up are stated for it; None never scales them
     warmup_iters: int = _within(500, 0)
     clip_norm: float | None = _within(None, 1e-9)  # of all gradients together
     accumulate: int = _within(1, 1)  # pass the batch through in this many parts, to save memory
@@ -61,6 +62,7 @@ class TrainSettings:
     log_period: int = _within(20, 1)
     eval_period: int | None = _within(None, 0)  # steps; None is a twelfth of the run, 0 only at its end
     checkpoint_period: int | None = _within(None, 1)  # steps; None is a twelfth of the run
+    keep_checkpoints: int = _within(0, 0)  # also keep this many of them, the newest, as model_STEP.pth
     patience: int | None = _within(None, 1)  # stop after this many validations with no better score
 
 

@@ -1,53 +1,49 @@
 """What happens between training steps."""
 
-import math
-import signal
-import sys
-import threading
+import re
 import time
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from detectron2.engine import HookBase
+from detectron2.engine.hooks import BestCheckpointer
 from detectron2.utils import comm
 from detectron2.utils.events import EventWriter
 
 from ..checkpoint.file import Checkpoint
-from ..inference.runner import main_score
 from ..utils.console import logger, progress_bar
+from .scoring import flat_scores
 
 if TYPE_CHECKING:
     from .trainer import Trainer
-
-
-class StopTraining(BaseException):
-    """Leaves the loop without being an error."""
 
 
 class Hook(HookBase):
     trainer: "Trainer"
 
     def due(self, period: int) -> bool:
-        done = self.trainer.iter + 1
+        done = self.trainer.steps_done
         return done % period == 0 or done == self.trainer.max_iter
 
 
 class ShowProgress(Hook):
     """Reads the losses every ``log_period`` steps, for a bar on a terminal and for plain lines elsewhere."""
 
+    def __init__(self) -> None:
+        self.bar = progress_bar(comm.is_main_process())
+
     def before_train(self) -> None:
-        self.started, self.bar = time.monotonic(), progress_bar(comm.is_main_process())
+        self.started = time.monotonic()
         self.task = self.bar.add_task("Training", total=self.trainer.max_iter, completed=self.trainer.start_iter)
         self.bar.start()
 
     def after_step(self) -> None:
         trainer = self.trainer
         self.bar.advance(self.task)
-        if not self.due(trainer.settings.log_period):
+        if not (self.due(trainer.settings.log_period) and (values := trainer.read_losses())):
             return
-        values = trainer.read_losses()
         losses = "  ".join(f"{name[5:]} {value:.3f}" for name, value in values.items() if name.startswith("loss_"))
-        total, done = f"loss {values['total_loss']:.3f}", trainer.iter + 1
+        total, done = f"loss {values['total_loss']:.3f}", trainer.steps_done
         self.bar.update(self.task, description=total, detail=losses)
         left = (time.monotonic() - self.started) / (done - trainer.start_iter) * (trainer.max_iter - done)
         line = f"step {done}/{trainer.max_iter}  {total} ({losses})  {timedelta(seconds=round(left))} left"
@@ -58,65 +54,83 @@ class ShowProgress(Hook):
 
 
 class Validate(Hook):
-    """Scores the validation split, keeps the best model, and stops early when patience runs out."""
+    """Scores the validation split, keeps the best model, and stops early when patience runs out.
+
+    A ``BestCheckpointer`` that writes model_best.pth takes over the choice of the best model.
+    """
 
     def __init__(self) -> None:
-        self.best, self.best_iter, self.misses = -1.0, -1, 0
+        self.best, self.misses = -1.0, 0
+        self.validated_at = 0  # in steps done
+        self.scores: dict[str, float] = {}  # of the last validation
+
+    def before_train(self) -> None:
+        """A resumed run takes up the best scores so far, and a validation that its stop cut short."""
+        trainer = self.trainer
+        keepers = {hook._file_prefix: hook for hook in trainer._hooks if isinstance(hook, BestCheckpointer)}
+        self.keeps_best = trainer.folder.best.stem not in keepers
+        for prefix, hook in keepers.items():
+            saved = self._comparable(f"{prefix}.pth")
+            if hook.best_metric is None and hook._val_metric in saved.get("scores", {}):
+                hook.best_metric, hook.best_iter = saved["scores"][hook._val_metric], saved["iteration"]
+        self.best = self._comparable(trainer.folder.best.name).get("score", -1.0)
+        comm.synchronize()
+        if self.due(trainer.plan.eval_period) and self.validated_at < trainer.steps_done:
+            self.run()
 
     def after_step(self) -> None:
+        if self.due(self.trainer.plan.eval_period) and not self.trainer.stopping:
+            self.run()
+
+    def run(self) -> None:
         trainer = self.trainer
-        if not self.due(trainer.plan.eval_period):
-            return
         trainer.read_losses()
         loss, results = trainer.validate()
-        name, score = main_score(results)
-        scalars = {f"{task}/{key}": v for task, scores in results.items() for key, v in scores.items() if v is not None}
-        trainer.storage.put_scalars(**scalars, **{"val/total_loss": loss}, smoothing_hint=False)
+        self.scores = dict(flat_scores(results)) | ({} if loss is None else {"val/total_loss": loss})
+        trainer.storage.put_scalars(**self.scores, smoothing_hint=False)
+        name, score = trainer.last_score
         self.misses += 1
         if score > self.best:
-            self.best, self.best_iter, self.misses = score, trainer.iter, 0
-            trainer.save(trainer.folder.best, {"iteration": trainer.iter, "score": score})
-        logger.info(f"step {trainer.iter + 1}: validation loss {loss:.3f}, {name} {score:.1f} (best {self.best:.1f})")
-        if self.misses >= (trainer.settings.patience or math.inf):
+            self.best, self.misses = score, 0
+            if self.keeps_best:
+                trainer.save(trainer.folder.best, {"iteration": trainer.steps_done - 1, **self.findings()})
+        self.validated_at = trainer.steps_done
+        shown_loss = "" if loss is None else f" loss {loss:.3f},"
+        logger.info(f"step {trainer.steps_done}: validation{shown_loss} {name} {score:.1f} (best {self.best:.1f})")
+        if trainer.settings.patience and self.misses >= trainer.settings.patience:
             logger.info(f"Stopping early: no better {name} in {self.misses} validations.")
-            raise StopTraining
+            trainer.out_of_patience, self.misses = True, 0
+
+    def findings(self) -> dict[str, Any]:
+        """What a checkpoint says about the last validation."""
+        return {"score": self.trainer.last_score[1], "scores": self.scores} if self.scores else {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"misses": self.misses}
+        return {"misses": self.misses, "validated_at": self.validated_at}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.misses = state["misses"] % (self.trainer.settings.patience or sys.maxsize)  # after an early stop, 0
-        if self.trainer.folder.best.exists():  # the file knows best: it may be newer than the one that is resumed
-            saved = Checkpoint.load(self.trainer.folder.best).training
-            self.best, self.best_iter = saved["score"], saved["iteration"]
+        self.misses, self.validated_at = state["misses"], state.get("validated_at", self.trainer.steps_done)
+        if self.trainer.settings.patience and self.misses >= self.trainer.settings.patience:
+            self.misses = 0
+
+    def _comparable(self, name: str) -> dict[str, Any]:
+        """What a checkpoint of this run says of its training, if it was scored on the present validation split."""
+        path = self.trainer.folder.path / name
+        saved = Checkpoint.load(path).training if path.exists() else {}
+        return saved if saved.get("validation") == self.trainer.data.validation_digest else {}
 
 
 class SaveProgress(Hook):
-    """Saves a checkpoint to resume from, periodically and on Ctrl-C or SIGTERM. A second signal stops at once."""
-
-    def before_train(self) -> None:
-        self.interrupted = False
-        signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        self.previous = {number: signal.signal(number, self._on_signal) for number in signals}
+    """Saves a checkpoint to resume from, every ``checkpoint_period`` steps, and keeps the newest numbered copies."""
 
     def after_step(self) -> None:
-        trainer, stop = self.trainer, self.interrupted
-        if comm.get_world_size() > 1:  # all must stop at one step, so they agree where they meet anyway
-            stop = self.due(trainer.settings.log_period) and any(comm.all_gather(stop))
-        if trainer.iter + 1 < trainer.max_iter and (stop or self.due(trainer.plan.checkpoint_period)):
+        trainer = self.trainer
+        if trainer.steps_done < trainer.max_iter and self.due(trainer.plan.checkpoint_period):
             trainer.save(trainer.folder.last)
-            if stop:
-                logger.warning(f"Interrupted at step {trainer.iter + 1}. Give --resume to go on from there.")
-                raise KeyboardInterrupt
-
-    def after_train(self) -> None:
-        for number, handler in self.previous.items():
-            signal.signal(number, handler)
-
-    def _on_signal(self, number: int, frame: Any) -> None:
-        if self.interrupted and comm.get_world_size() == 1:  # launchers pass a signal on, so there it comes twice
-            raise KeyboardInterrupt
-        self.interrupted = True
+            if trainer.settings.keep_checkpoints and comm.is_main_process():
+                trainer.checkpointer.save(f"model_{trainer.iter:07}")
+                numbered = sorted(name for name in trainer.folder.names() if re.fullmatch(r"model_\d+\.pth", name))
+                trainer.folder.remove(numbered[: -trainer.settings.keep_checkpoints])
 
 
 class WriteMetrics(Hook):

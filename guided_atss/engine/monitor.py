@@ -11,7 +11,7 @@ from ..utils.errors import UserError
 
 
 class Diverged(UserError):
-    """A loss or the gradient stopped being finite."""
+    """A loss or the gradient stopped being finite, so the weights must not be saved."""
 
 
 class LossMonitor:

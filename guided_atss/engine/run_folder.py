@@ -1,31 +1,43 @@
-"""The files of a training run."""
+"""The files of a training run, and which of those in its folder are its own."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
+
+import yaml
 
 from ..config.overrides import is_overridden
 from ..utils.errors import UserError
+from ..utils.outputs import RECORD, OutputFolder
+from .report_folder import REPORT_FILES, ReportFolder, unrecorded_report
 
-REPORT_FILES = (
-    "coco_instances_results.json",
-    "confusion_matrix.csv",
-    "confusion_matrix.png",
-    "detections_[1-8].jpg",
-    "precision_recall.png",
-    "thresholds.csv",
-    "thresholds.txt",
-    "worst_images.png",
-)
+EVENTS = "events.out.tfevents.*"
 
 
-class RunFolder:
+def is_checkpoint(path: Path) -> bool:
+    """Whether a file starts as our checkpoints do, with the model's spec. It may be cut short after that."""
+    with path.open("rb") as file:
+        start = file.read(1 << 20)
+    return start.startswith(b"PK") and all(key in start for key in (b"category_ids", b"test_proposals"))
+
+
+def is_run_config(path: Path) -> bool:
+    """Whether a file has the shape in which our trainer saves a config. Its values may be edited."""
+    try:
+        content = yaml.load(path.read_bytes(), yaml.BaseLoader)
+        return {"model", "data", "optimizer"} <= content.keys() and "reference_batch" in content["train"]
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError):
+        return False
+
+
+class RunFolder(OutputFolder):
+    """A run's files grow or get edited, so they are known by what they hold as well as by the record."""
+
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        super().__init__(Path(path).expanduser())
         self.best, self.final = self.path / "model_best.pth", self.path / "model_final.pth"
         self.last = self.path / "model_last.pth"  # exists only while the run is unfinished
         self.config, self.metrics = self.path / "config.yaml", self.path / "metrics.json"
-        self.log, self.scores = self.path / "log.txt", self.path / "scores.json"
+        self.log, self.scores = self.path / "log.txt", self.path / "scores.json"  # the scores are written last
         self.curves, self.report = self.path / "training.png", self.path / "report"
         self.evaluation = self.path / "eval"
 
@@ -33,44 +45,91 @@ class RunFolder:
     def resume_point(self) -> Path | None:
         return next((path for path in (self.last, self.final) if path.exists()), None)
 
-    def claim(self, resume: bool, overwrite: bool, data_source: str | None, init_checkpoint: str | None) -> None:
-        """Refuse to train here unless that loses nothing unasked."""
+    @property
+    def holds_run(self) -> bool:
+        if any(self.owns(path.name) for path in (self.best, self.last, self.final)):
+            return True
+        traces = self.path / RECORD, self.log, self.metrics
+        return self.config.is_file() and is_run_config(self.config) and any(_has_content(path) for path in traces)
+
+    def owns(self, name: str | Path) -> bool:
+        path = self.path / name
+        if not path.is_file() or path.is_symlink():
+            return False
+        if path.suffix == ".pth":
+            return is_checkpoint(path)
+        return self.holds_run and (is_run_config(path) if path == self.config else super().owns(name))
+
+    def admit(self, resume: bool, overwrite: bool, data_source: str | None, init_checkpoint: str | None) -> None:
+        """Refuse to train here unless that loses nothing unasked. Call it with the folder entered."""
         if resume and overwrite:
             raise UserError("Give either --resume or --overwrite, not both.")
         data = Path(data_source).expanduser().resolve() if data_source else None
         if data and data.is_dir() and self.path.resolve().is_relative_to(data):
             raise UserError(f"{self.path} is inside the data folder {data_source}. Choose an --output outside it.")
-        started = any(path.exists() for path in self._own_files())
+        started = self.holds_run
+        if started and not self.names():
+            self._adopt_unrecorded_run()
         if resume and not started:
             raise UserError(f"{self.path} holds no run to resume. Check --output, or leave out --resume.")
-        if resume and self.resume_point is None and self.best.exists():
-            raise UserError(f"{self.path} has no {self.last.name} to resume. Fine-tune {self.best.name} elsewhere.")
-        if overwrite and Path(init_checkpoint or "").expanduser().resolve() in map(Path.resolve, self._own_files()):
-            raise UserError(f"--overwrite would delete {init_checkpoint}, which this run starts from. Change --output.")
         if started and not (resume or overwrite):
             raise UserError(f"{self.path} already holds a run. Give --resume, --overwrite or another --output.")
+        if (
+            resume
+            and not self.resume_point
+            and self.best.exists()
+            and (self.scores.exists() or not self.config.exists())
+        ):
+            raise UserError(f"{self.path} has no {self.last.name} to resume. Fine-tune {self.best.name} elsewhere.")
+        doomed = [(self.path / name).resolve() for name in self._run_files()]
+        if overwrite and init_checkpoint and Path(init_checkpoint).expanduser().resolve() in doomed:
+            raise UserError(f"--overwrite would delete {init_checkpoint}, which this run starts from. Change --output.")
+        self.check([*self._fixed_names(), self.log.name, *(f"report/{name}" for name in REPORT_FILES)])
 
-    def clear(self) -> None:
-        """Delete what an earlier run wrote, and nothing else."""
-        for folder in (self.report, self.evaluation) if self.config.exists() else ():
-            for path in [path for pattern in REPORT_FILES for path in folder.glob(pattern)]:
-                path.unlink()
-            with suppress(OSError):  # it may hold the user's files too
-                folder.rmdir()
-        for path in self._own_files():
-            path.unlink(missing_ok=True)
+    def clear(self, keep_checkpoints: bool = False) -> None:
+        """Delete what an earlier run wrote, and nothing else. Its log goes on, and its config is replaced."""
+        if self.holds_run:
+            if self.evaluation.is_dir():
+                with ReportFolder(self.evaluation) as evaluation:
+                    evaluation.remove(evaluation.names())
+                if not any(self.evaluation.iterdir()):
+                    self.evaluation.rmdir()
+            names = [name for name in self._run_files() if name != self.config.name]
+            self.remove(name for name in names if not (keep_checkpoints and name.endswith(".pth")))
+
+    def claim_events(self, earlier: Iterable[Path] = ()) -> None:
+        """TensorBoard names its own files."""
+        for path in set(self.path.glob(EVENTS)) - set(earlier):
+            self.adopt(path.name, growing=True)
 
     def refuse_config_of_another(self, config: str | Path, overrides: Iterable[str]) -> None:
         """A run's config still names the folder that it ran in after the run is copied or moved."""
         if is_overridden(overrides, "train.output_dir"):
             return
         home = RunFolder(Path(config).parent)
-        if Path(config).name == home.config.name and home.resume_point and home.path.resolve() != self.path.resolve():
+        if Path(config).name == home.config.name and home.holds_run and home.path.resolve() != self.path.resolve():
             raise UserError(
                 f"{config} lies in the run {home.path}, but names the folder {self.path}. "
                 "Say which is meant, with --output or train.output_dir."
             )
 
-    def _own_files(self) -> list[Path]:
-        named = [self.best, self.final, self.last, self.config, self.metrics, self.scores, self.curves]
-        return [*named, *self.path.glob("events.out.tfevents.*")]
+    def _fixed_names(self) -> list[str]:
+        paths = self.scores, self.curves, self.metrics, self.best, self.final, self.last, self.config
+        return [path.name for path in paths]
+
+    def _run_files(self) -> list[str]:
+        """The checkpoints come last: they may be all that shows the others to be ours."""
+        names = {*self.names(), *self._fixed_names()} - {self.log.name}
+        return sorted(names, key=lambda name: (name.endswith(".pth"), name))
+
+    def _adopt_unrecorded_run(self) -> None:
+        for path in self.scores, self.curves, self.metrics, self.log:
+            if path.is_file():
+                self.adopt(path.name, growing=path in (self.metrics, self.log))
+        for name in unrecorded_report(self.report, of_run=True):
+            self.adopt(f"report/{name}")
+        self.claim_events()
+
+
+def _has_content(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0

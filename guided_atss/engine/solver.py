@@ -1,13 +1,17 @@
 """The optimizer and its schedule, which follow the batch size."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from detectron2.config import instantiate
+from detectron2.solver import LRMultiplier
+from fvcore.common.param_scheduler import ParamScheduler
 from omegaconf import DictConfig
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from ..config.settings import TrainSettings
 from ..modeling.roles import layer_prefixes, pretrained_prefix
@@ -52,19 +56,16 @@ def build_optimizer(node: DictConfig, model: nn.Module) -> torch.optim.Optimizer
 
 @dataclass
 class ScheduleConfig:
-    """A run's length and rates for its batch size and data."""
+    """A run's length and periods in steps, for its batch size and data."""
 
     max_iter: int
     warmup_iters: int
-    lr_scale: float
     eval_period: int
     checkpoint_period: int
 
     @classmethod
-    def of(
-        cls, train: TrainSettings, batch_size: int, images: int, optimizer: torch.optim.Optimizer
-    ) -> "ScheduleConfig":
-        ratio = batch_size / train.reference_batch
+    def of(cls, train: TrainSettings, batch_size: int, images: int) -> "ScheduleConfig":
+        ratio = batch_size / (train.reference_batch or batch_size)
         max_iter = train.max_iter or max(
             math.ceil(train.epochs * images / batch_size), math.ceil(train.min_iter / ratio)
         )
@@ -72,26 +73,49 @@ class ScheduleConfig:
         return cls(
             max_iter=max_iter,
             warmup_iters=min(round(train.warmup_iters / ratio), max_iter // 2),
-            lr_scale=ratio if isinstance(optimizer, torch.optim.SGD) else math.sqrt(ratio),
             eval_period=period if train.eval_period is None else train.eval_period or max_iter,
             checkpoint_period=train.checkpoint_period or period,
         )
 
 
-class Schedule:
-    """Sets the rates from the step number alone, so there is no state to lose, and an edited schedule applies."""
+def scale_to_batch(optimizer: torch.optim.Optimizer, train: TrainSettings, batch_size: int) -> None:
+    """SGD's learning rate follows the batch size, and that of adaptive optimizers its square root."""
+    ratio = batch_size / (train.reference_batch or batch_size)
+    for group in optimizer.param_groups:
+        group["lr"] *= ratio if isinstance(optimizer, torch.optim.SGD) else math.sqrt(ratio)
 
-    def __init__(self, optimizer: torch.optim.Optimizer, multiplier: DictConfig, plan: ScheduleConfig) -> None:
-        with as_user_error("lr_multiplier does not work"):
-            self.optimizer, self.multiplier, self.plan = optimizer, instantiate(multiplier), plan
-            float(self.multiplier(0.0))
-        self.peaks = [group["lr"] * group.get("lr_factor", 1) * plan.lr_scale for group in optimizer.param_groups]
 
-    def apply(self, iteration: int) -> float:
-        """Set this step's rates, and return the highest."""
-        factor = self.multiplier(iteration / self.plan.max_iter)
-        if iteration < self.plan.warmup_iters:
-            factor *= WARMUP_START + (1 - WARMUP_START) * iteration / self.plan.warmup_iters
-        for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=True):
-            group["lr"] = peak * factor
-        return max(self.peaks) * factor
+def set_peak_lrs(optimizer: torch.optim.Optimizer) -> float:
+    """Give each group the learning rate that a schedule multiplies, and return the highest."""
+    for group in optimizer.param_groups:
+        group["lr"] = group.setdefault("initial_lr", group["lr"] * group.get("lr_factor", 1))
+    return max(group["lr"] for group in optimizer.param_groups)
+
+
+class _WarmedUp(ParamScheduler):
+    """MMDetection's warm-up, which multiplies the schedule. Detectron2's replaces the schedule's start."""
+
+    def __init__(self, multiplier: ParamScheduler, length: float) -> None:
+        self.multiplier, self.length = multiplier, length
+
+    def __call__(self, where: float) -> float:
+        warmup = WARMUP_START + (1 - WARMUP_START) * where / self.length if where < self.length else 1.0
+        return self.multiplier(min(where, 1 - 1e-12)) * warmup  # Detectron2's hook steps once past the end
+
+
+def build_scheduler(optimizer: torch.optim.Optimizer, multiplier: DictConfig, plan: ScheduleConfig) -> LRMultiplier:
+    with as_user_error("lr_multiplier does not work"):
+        warmed_up = _WarmedUp(instantiate(multiplier), plan.warmup_iters / plan.max_iter)
+        scheduler = LRMultiplier(optimizer, warmed_up, plan.max_iter)
+    set_peak_lrs(optimizer)  # for a hook that brings a scheduler of its own
+    return scheduler
+
+
+def advance(scheduler: LRScheduler, iteration: int) -> None:
+    """Set this step's learning rates. They follow from its number alone, so there is no state to lose."""
+    if isinstance(scheduler, LRMultiplier):  # it needs no replay
+        scheduler.last_epoch = iteration - 1
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*`optimizer.step")  # PyTorch expects a step of the optimizer in between
+        while scheduler.last_epoch < iteration:
+            scheduler.step()

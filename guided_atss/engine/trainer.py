@@ -1,13 +1,16 @@
 """Detectron2's ``DefaultTrainer``, driven by a LazyConfig."""
 
-import dataclasses
+import logging
+import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from detectron2.config import LazyConfig, instantiate
-from detectron2.engine import DefaultTrainer, HookBase, TrainerBase
+from detectron2.config import LazyConfig
+from detectron2.engine import HookBase, TrainerBase
+from detectron2.engine.hooks import BestCheckpointer, LRScheduler, PeriodicCheckpointer
 from detectron2.utils import comm
 from detectron2.utils.env import seed_all_rng
 from detectron2.utils.events import EventWriter, JSONWriter, TensorboardXWriter
@@ -15,71 +18,78 @@ from omegaconf import DictConfig
 
 from ..checkpoint.file import Checkpoint, load_exactly, smoke_test
 from ..checkpoint.pretrained import load_pretrained
-from ..checkpoint.spec import ModelSpec
-from ..config.settings import DataSettings, TrainSettings, read_settings
+from ..config.zoo import loader_node
 from ..data.inputs import Input
-from ..data.loader import TrainLoader, default_workers
-from ..data.mapper import Mapper
+from ..data.loader import TrainLoader
 from ..evaluation.coco import Evaluator
 from ..inference.runner import InferenceRunner
 from ..runtime.acceleration import accelerate
 from ..runtime.compiling import require_compiler
-from ..runtime.device import Runtime, explaining_out_of_memory
-from ..utils.console import logger
+from ..runtime.device import Runtime, cudnn_tuning, explaining_out_of_memory
+from ..utils.console import held_messages, log_to, logger, show_messages
 from ..utils.errors import UserError, as_user_error
-from .hooks import SaveProgress, ShowProgress, StopTraining, Validate, WriteMetrics
-from .monitor import LossMonitor
-from .run_folder import RunFolder
-from .solver import Schedule, ScheduleConfig, build_optimizer
+from ..utils.signals import StopRequest, stop_at_once, stop_when_ready
+from . import solver
+from .builders import LazyConfigTrainer, joined
+from .checkpointer import Checkpointer, restored
+from .hooks import SaveProgress, ShowProgress, Validate, WriteMetrics
+from .launch import in_main_process
+from .loaders import endless, plain_mapper, require_channel_order
+from .monitor import Diverged, LossMonitor
+from .run_folder import EVENTS, RunFolder
+from .run_report import holding, write_run_report
+from .scoring import Results, main_score, plain_scores, spread
+from .setup import Setup
 from .step import Step
-from .training_data import TrainingData
 
 VALIDATION_LOSS_IMAGES = 128
+TUNED_RUN = 10_000  # steps from which cuDNN's tuning, seconds for each padded size, pays
 
 
-class Trainer(DefaultTrainer):
+class StopEarly(BaseException):
+    """Leaves the loop without being an error."""
+
+
+class Trainer(LazyConfigTrainer):
     """``trainer = Trainer(load_config(...)); trainer.resume_or_load(resume=False); trainer.train()``
 
-    Detectron2's hooks work as usual. ``model`` is the bare model, also with several processes.
+    Override the ``build_*`` methods and add hooks as in Detectron2. ``model`` is the bare model, also with several
+    processes.
     """
 
     def __init__(self, cfg: DictConfig) -> None:
         TrainerBase.__init__(self)  # DefaultTrainer's own constructor reads yacs keys
-        self.cfg, self.settings = cfg, read_settings(TrainSettings, cfg)
-        self.data_settings = data = read_settings(DataSettings, cfg)
+        if not logger.isEnabledFor(logging.INFO):
+            show_messages(comm.is_main_process())
+        self.setup = setup = Setup.load(cfg)
+        self.cfg, self.settings, self.data_settings = setup.cfg, setup.train_settings, setup.data_settings
         self.folder = RunFolder(self.settings.output_dir)
-        self.data = TrainingData.load(data, needs_proposals=cfg.model.get("proposal_generator", {}) is None)
 
         seed_all_rng(self.settings.seed)
-        spec = ModelSpec.of(cfg.model, data, self.data.classes, self.data.category_ids)
-        spec.raise_detection_limit(self.data.train + self.data.val)
-        model = spec.build()
+        model = self.build_model(self.cfg)
         smoke_test(model.eval())
         runtime = Runtime.place(model, self.settings.device, self.settings.precision)
         if self.settings.compile:
             require_compiler(runtime.device)  # before an earlier run is overwritten
-        self.detector = InferenceRunner(model, spec, runtime)
+        self.detector = InferenceRunner(model, setup.spec, runtime)
 
-        optimizer = build_optimizer(cfg.optimizer, model)
-        self.plan = ScheduleConfig.of(self.settings, data.batch_size, len(self.data.train), optimizer)
-        self.max_iter, self.scheduler = self.plan.max_iter, Schedule(optimizer, cfg.lr_multiplier, self.plan)
+        optimizer = self.build_optimizer(self.cfg, model)
         self._trainer = Step(
             model, optimizer, runtime, clip_norm=self.settings.clip_norm, average_decay=self.settings.average_decay
         )
-        self.plain_mapper = Mapper(
-            spec.preprocessor,
-            targets=True,
-            ignore_crowds=data.ignore_crowds,
-            masks=data.masks,
-            max_proposals=data.train_proposals,
-        )
-        with as_user_error("Training does not run as configured"):
-            self.data_loader = self._build_loader()
-            self.detector.loss(self.data.train[:1], self.data_loader.dataset.mapper, 1)
+        self._plan_run()
+        self.checkpointer = Checkpointer(self)
+
         self.monitor, self.validation = LossMonitor(), Validate()
-        self.last_scores: tuple[dict[str, dict], Evaluator] | None = None
+        self.steps_done, self.out_of_patience = 0, False
+        self.last_results: Results = {}
+        self.last_score = "", -1.0  # the name and value of the score that picks the best model
+        self.best_results: Results = {}
+        self.thresholds = ""  # the report's table
+        self._evaluator: Evaluator | None = None  # holds the detections of the last validation, if it was ours
+        self._stop = StopRequest()
         self._batches: Iterator[list[Input]] = iter(())
-        self._loaded = False
+        self._loaded = self._in_step = False
         self.register_hooks(self.build_hooks())
 
     def build_hooks(self) -> list[HookBase]:
@@ -88,60 +98,98 @@ class Trainer(DefaultTrainer):
     def build_writers(self) -> list[EventWriter]:
         return [JSONWriter(str(self.folder.metrics)), TensorboardXWriter(str(self.folder.path))]
 
+    def register_hooks(self, hooks: list[HookBase | None]) -> None:
+        """A stock checkpointer would fill the run folder with files that cannot predict, so ours takes its place."""
+        for hook in hooks:
+            if isinstance(hook, BestCheckpointer | PeriodicCheckpointer):
+                name = "_checkpointer" if isinstance(hook, BestCheckpointer) else "checkpointer"
+                if Path(getattr(hook, name).save_dir).resolve() == self.folder.path.resolve():
+                    setattr(hook, name, self.checkpointer)
+        super().register_hooks(hooks)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other commands out of the run folder. Call in every process; it may nest."""
+        with ExitStack() as stack:
+            in_main_process(lambda: stack.enter_context(self.folder))
+            yield
+
     def resume_or_load(self, resume: bool = True, overwrite: bool = False) -> None:
         """Go on with the run in ``train.output_dir``, or start one from ``train.init_checkpoint``."""
-        self.folder.claim(resume, overwrite, self.data_settings.source, self.settings.init_checkpoint)
-        if resume and self.folder.resume_point is not None:
-            try:
-                self._resume(self.folder.resume_point)
-            except (KeyError, TypeError, ValueError) as error:
-                raise UserError(f"{self.folder.resume_point}: has no usable state to resume ({error!r}).") from error
-        elif self.settings.init_checkpoint:
-            load_pretrained(self.model, self.detector.spec, self.settings.init_checkpoint)
-            if self._trainer.average is not None:
-                self._trainer.average.restart()
-        comm.synchronize()
+        folder, source = self.folder, self.settings.init_checkpoint
+        with self.locked(), held_messages() as messages:
+            in_main_process(lambda: folder.admit(resume, overwrite, self.data_settings.source, source))
+            if resume and folder.resume_point:
+                self._resume(folder.resume_point)
+            elif source:
+                load_pretrained(self.model, self.detector.spec, source)
+                if self._trainer.average is not None:
+                    self._trainer.average.restart()
+            comm.synchronize()
+            with stop_when_ready():  # only now, when nothing can be refused any more
+                in_main_process(lambda: self._prepare_folder(not resume, messages))
         self._loaded = True
-        if comm.is_main_process() and self.start_iter < self.max_iter:
-            if not self.start_iter:
-                self.folder.clear()  # only now, when nothing can be refused any more
-            self.folder.path.mkdir(parents=True, exist_ok=True)
-            LazyConfig.save(self.cfg, str(self.folder.config))
 
-    def train(self) -> dict[str, dict]:
-        """Train to the end, and return the last model's validation scores."""
-        if not self._loaded:
-            self.resume_or_load(resume=False)
-        if self.start_iter >= self.max_iter:
-            raise UserError(f"{self.folder.path} is finished after {self.start_iter} steps. Raise --epochs to go on.")
-        logger.info(self._summary())
-        data, steps = self.data_settings, self.max_iter - self.start_iter
-        accelerate(self.detector, self.settings.compile, pixels=steps * data.batch_size * data.size * data.max_size)
-        if comm.is_main_process():
-            self.register_hooks([WriteMetrics(self.build_writers())])
-        torch.backends.cudnn.benchmark = steps >= 10_000  # tuning takes seconds per canvas
-        self.data_loader.start = self.start_iter * self.settings.accumulate
-        self._batches = iter(self.data_loader)
-        try:
-            TrainerBase.train(self, self.start_iter, self.max_iter)
-            self.iter -= 1  # back to the last step that ran
-        except StopTraining:
-            pass
-        finally:
-            self._batches = iter(())  # ends the workers
-        self.save(self.folder.final)
-        if comm.is_main_process():
-            self.folder.last.unlink(missing_ok=True)
-        assert self.last_scores is not None
-        return self.last_scores[0]
+    def train(self) -> Results:
+        """Train to the end, write the best model's report, and return the last model's validation scores."""
+        with self.locked():
+            if not self._loaded:
+                self.resume_or_load(resume=False)
+            if self._finished:
+                raise UserError(
+                    f"{self.folder.path} is finished after {self.start_iter} steps. Raise --epochs to go on."
+                )
+            with log_to(self.folder.log) if comm.is_main_process() else nullcontext():
+                logger.info(self._summary())
+                with stop_when_ready(second_stops=comm.get_world_size() == 1) as self._stop:
+                    with self._saving_on_any_stop():
+                        self._run_steps()
+                        self.save(self.folder.final)
+                    in_main_process(lambda: self.folder.remove([self.folder.last.name]))
+                    self._stop.received = any(comm.all_gather(self._stop.received))
+                results = self.last_results
+                self.write_report()
+        return results
+
+    def before_train(self) -> None:
+        self.storage.iter = max(0, self.start_iter - 1)  # for a validation that a stop cut short
+        super().before_train()
+        for hook in self._hooks:
+            if isinstance(hook, LRScheduler):
+                self.scheduler = hook.scheduler
+
+    def before_step(self) -> None:
+        if self.out_of_patience:
+            raise StopEarly
+        solver.advance(self.scheduler, self.iter)
+        self.lr = max(group["lr"] for group in self.optimizer.param_groups)
+        super().before_step()
+        self._in_step = True
 
     def run_step(self) -> None:
-        parts = [next(self._batches) for _ in range(self.settings.accumulate)]
-        self.lr = self.scheduler.apply(self.iter)
+        batch = next(self._batches)
         torch.manual_seed(hash((self.settings.seed, comm.get_rank(), self.iter)))  # a resumed run samples alike
+        size = math.ceil(len(batch) / self.settings.accumulate)
         with explaining_out_of_memory("Use a smaller --batch or --size, or raise train.accumulate."):
-            values = self._trainer(parts)
-        self.monitor.add(self.iter, values, [item["file_name"] for inputs in parts for item in inputs])
+            values = self._trainer([batch[start : start + size] for start in range(0, len(batch), size)])
+        self.monitor.add(self.iter, values, [item.get("file_name", "an unnamed image") for item in batch])
+
+    def after_step(self) -> None:
+        self.steps_done, self._in_step = self.iter + 1, False
+        super().after_step()
+        if self.stopping:
+            raise KeyboardInterrupt
+
+    @property
+    def stopping(self) -> bool:
+        """Whether a signal has come. Several processes must stop at one step, so they agree where they meet anyway."""
+        if comm.get_world_size() == 1:
+            return bool(self._stop)
+        return self.steps_done % self.settings.log_period == 0 and any(comm.all_gather(bool(self._stop)))
+
+    def best_weights(self) -> AbstractContextManager:
+        """A context in which the model holds the weights to score and save: the EMA, if there is one."""
+        return self._trainer.best_weights()
 
     def read_losses(self) -> dict[str, float]:
         """Log the mean losses since the last reading. Raises if one was not finite, so it precedes every save."""
@@ -150,46 +198,176 @@ class Trainer(DefaultTrainer):
             self.storage.put_scalars(**values, lr=self.lr, smoothing_hint=False)
         return values
 
-    def validate(self) -> tuple[float, dict[str, dict]]:
-        """The validation loss, on an evenly spread sample, and the scores on the whole split."""
-        sample = self.data.val[:: -(-len(self.data.val) // VALIDATION_LOSS_IMAGES)]
-        with self._trainer.best_weights():
-            loss = self.detector.loss(sample, self.plain_mapper, self.data_loader.batch_size)
-            self.last_scores = self.detector.score(self.data.val)
-        return loss, self.last_scores[0]
+    def validate(self) -> tuple[float | None, Results]:
+        """The validation loss on an evenly spread sample, and the scores of ``test``.
 
-    def save(self, path: Path, training: dict[str, Any] | None = None) -> None:
+        There is no loss with a user's own training loader, whose targets ours may not match.
+        """
+        loss, alone = None, comm.get_world_size() == 1
+        with self.best_weights(), cudnn_tuning(False), stop_at_once() if alone else nullcontext():
+            if isinstance(self.data_loader, TrainLoader):
+                sample = spread(self.data.val, VALIDATION_LOSS_IMAGES)
+                part = max(1, self.data_loader.batch_size // self.settings.accumulate)
+                loss = self.detector.loss(sample, plain_mapper(self.setup), part)
+            self.last_results, self._evaluator = self._test()
+            score = main_score(self.last_results)
+            if score is None:
+                results, self._evaluator = self.detector.score(self.data.val)
+                score = main_score(results)
+        assert score is not None
+        self.last_score = score
+        return loss, self.last_results
+
+    def write_report(self) -> None:
+        """The best model's scores, curves and pictures. The model gets its own weights back. Call in every process."""
+        folder = self.folder
+        path = folder.best if folder.best.exists() else folder.final
+        best = Checkpoint.load(path)
+        with holding(self.model, best.weights), cudnn_tuning(False):
+            is_last = (
+                best.training["iteration"] + 1 == self.steps_done and best.training.get("score") == self.last_score[1]
+            )
+            self.best_results, evaluator = (self.last_results, self._evaluator) if is_last else self._test()
+            evaluator = evaluator or self.detector.score(self.data.val)[1]
+
+            def write() -> None:
+                self.thresholds = write_run_report(folder, self.detector, self.best_results, evaluator)
+
+            in_main_process(write)
+        logger.info(f"The scores are of {path} (step {best.training['iteration'] + 1}). Pictures: {folder.report}")
+
+    def save(self, path: str | Path, training: dict[str, Any] | None = None) -> None:
         """Write a checkpoint; it can be resumed unless ``training`` replaces that state. Call in every process."""
         self.read_losses()
-        if comm.is_main_process():
-            with self._trainer.best_weights():
-                weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.model.state_dict().items()}
-            training = (training or self.state_dict()) | {"validation": self.data.validation_digest}
-            Checkpoint(self.detector.spec, weights, training).save(path)
-        comm.synchronize()
+        in_main_process(lambda: self.checkpointer.write(Path(path), training or self.state_dict()))
 
     def state_dict(self) -> dict[str, Any]:
-        return TrainerBase.state_dict(self) | {"step": self._trainer.state_dict(), "recipe": self._recipe()}
+        state = TrainerBase.state_dict(self) | self.validation.findings()
+        extras = {name: part.state_dict() for name, part in self.checkpointer.checkpointables.items()}
+        own = {"iteration": self.steps_done - 1, "step": self._trainer.state_dict(), "recipe": self._recipe()}
+        return extras | state | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        TrainerBase.load_state_dict(self, state)
+        self.steps_done = self.start_iter = state["iteration"] + 1
+        # The learning rate follows from the step alone, so that an edited schedule applies.
+        hooks = {name: saved for name, saved in state.get("hooks", {}).items() if name != LRScheduler.__name__}
+        TrainerBase.load_state_dict(self, state | {"hooks": hooks})
         self._trainer.load_state_dict(state["step"])
+        for name, part in self.checkpointer.checkpointables.items():
+            if name in state:
+                part.load_state_dict(state[name])
+
+    @property
+    def _finished(self) -> bool:
+        return self.start_iter >= self.max_iter and self.folder.scores.exists() and not self.folder.last.exists()
+
+    def _plan_run(self) -> None:
+        """All that depends on ``setup.data`` and the spec's pixel rule, which a checkpoint may change."""
+        self.data, self.plan = self.setup.data, self.setup.plan
+        self.max_iter, self.peak_lr = self.plan.max_iter, solver.set_peak_lrs(self.optimizer)
+        self.scheduler = self.build_lr_scheduler(self.cfg, self.optimizer)
+        self._start_loader()
+
+    def _start_loader(self) -> None:
+        """Detectron2's loaders take their order from the global seed, which a resumed run must not repeat."""
+        seed_all_rng((self.settings.seed + comm.get_rank() + 1000 * self.start_iter) % 2**32)
+        with as_user_error("Training does not run as configured"):
+            self.data_loader = self._built_loader = self.build_train_loader(self.cfg)
+            if isinstance(self.data_loader, TrainLoader):
+                self.detector.loss(self.data.train[:1], self.data_loader.dataset.mapper, 1)
+        require_channel_order(self.data_loader, self.detector.spec)
+
+    def _prepare_folder(self, fresh: bool, messages: list[logging.LogRecord]) -> None:
+        if self._finished:
+            return
+        folder = self.folder
+        if not self.start_iter:
+            folder.clear(keep_checkpoints=not fresh)  # a run killed before its first resume point keeps its best
+        folder.remove([folder.scores.name])
+        with folder.writing() as scratch:
+            LazyConfig.save(self.cfg, str(scratch / folder.config.name))
+        for path in folder.log, folder.metrics:
+            folder.claim(path.name)
+        with log_to(folder.log) as handler:
+            for message in messages:
+                handler.handle(message)
+
+    def _run_steps(self) -> None:
+        data, steps = self.data_settings, max(0, self.max_iter - self.start_iter)
+        accelerate(self.detector, self.settings.compile, pixels=steps * data.batch_size * data.size * data.max_size)
+        if comm.is_main_process():
+            earlier = list(self.folder.path.glob(EVENTS))
+            self.register_hooks([WriteMetrics(self.build_writers())])
+            self.folder.claim_events(earlier)
+        if isinstance(self.data_loader, TrainLoader):
+            self.data_loader.start = self.start_iter
+        elif self.start_iter and self.data_loader is self._built_loader:
+            self._start_loader()
+        self._batches = endless(self.data_loader)
+        try:
+            with cudnn_tuning(steps >= TUNED_RUN), suppress(StopEarly):
+                TrainerBase.train(self, self.start_iter, self.max_iter)
+        finally:
+            self._batches = iter(())  # ends the workers
+            self.iter = self.steps_done - 1
+        if not self.last_results:  # the last validation came before a resume, or no hook validates
+            self.validate()
+
+    @contextmanager
+    def _saving_on_any_stop(self) -> Iterator[None]:
+        """Any process may be the only one that learns of an error, so each saves for itself."""
+        try:
+            yield
+        except BaseException as error:
+            forced = isinstance(error, KeyboardInterrupt) and self._in_step  # a second Ctrl-C
+            expected = isinstance(error, KeyboardInterrupt) and not comm.is_main_process()
+            if self.steps_done > self.start_iter and not (forced or expected or isinstance(error, Diverged)):
+                try:
+                    self.checkpointer.write(self.folder.last, self.state_dict())
+                    logger.warning(
+                        f"Stopped after step {self.steps_done}, and saved. Give --resume to go on from there."
+                    )
+                except (OSError, RuntimeError, UserError) as fault:
+                    logger.warning(f"The steps since the last checkpoint cannot be saved: {fault}")
+            if isinstance(error, KeyboardInterrupt) and comm.get_world_size() > 1:
+                comm.synchronize()  # the launcher ends the main process soon after any other
+            if isinstance(error, RuntimeError) and "DataLoader worker" in str(error):  # PyTorch raises it anywhere
+                if self._stop:
+                    raise KeyboardInterrupt from error
+                raise UserError(f"{str(error).strip()} If memory ran out, use fewer workers.") from error
+            raise
+
+    def _test(self) -> tuple[Results, Evaluator | None]:
+        evaluator = joined(self.build_evaluator(self.cfg, self.data.val_name))
+        results = plain_scores(self.test(self.cfg, self.model, [evaluator]) or {}, undefined=None)
+        return results, evaluator if isinstance(evaluator, Evaluator) else None
 
     def _resume(self, path: Path) -> None:
-        checkpoint, recipe = Checkpoint.load(path), self._recipe()
-        before = checkpoint.training["recipe"]
+        checkpoint = Checkpoint.load(path)
         if checkpoint.spec.classes != self.data.classes:
             raise UserError(f"{path} has other classes than the data. Fine-tune it with train.init_checkpoint instead.")
-        for key in "optimizer", "trained tensors":
-            if before[key] != recipe[key]:
-                raise UserError(f"{path} has the {key} {before[key]}, not {recipe[key]}. Resume with its config.yaml.")
-        load_exactly(self.model, checkpoint.weights)
-        self.load_state_dict(checkpoint.training)
-        self.start_iter = self.iter + 1
+        if checkpoint.spec.pixel_rule != self.setup.spec.pixel_rule:
+            self.setup.spec.pixel_rule = checkpoint.spec.pixel_rule
+            self._plan_run()
+        recipe = self._recipe()
+        try:
+            before = checkpoint.training["recipe"]
+            for key in "optimizer", "trained tensors":
+                if before[key] != recipe[key]:
+                    raise UserError(
+                        f"{path} has the {key} {before[key]}, not {recipe[key]}. Resume with its config.yaml."
+                    )
+            load_exactly(self.model, checkpoint.weights)
+            self.load_state_dict(restored(checkpoint.training))
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(f"{path}: has no usable state to resume ({error!r}).") from error
+        # A run that ended early, and was stopped in its report, needs only that.
+        same_length = before.get("length in steps") == self.max_iter
+        self.out_of_patience = path == self.folder.final and same_length and not self.folder.scores.exists()
         logger.info(f"Resuming {path} after step {self.start_iter}, with its weights, optimizer state and best score.")
         if checkpoint.training.get("validation") != self.data.validation_digest:
             logger.warning("The validation images or labels have changed, so the best score starts afresh.")
-            self.validation.best, self.validation.misses = -1.0, 0
+            self.validation.misses = self.validation.validated_at = 0
         if checkpoint.spec.model != self.detector.spec.model:
             logger.warning("The model's settings have changed: this command's values apply.")
         for key, value in recipe.items():
@@ -197,38 +375,23 @@ class Trainer(DefaultTrainer):
                 logger.warning(f"The {key} was {before[key]} and is now {value}: this command's values apply.")
 
     def _recipe(self) -> dict[str, Any]:
-        """What a resumed run is compared on."""
+        """What a resumed run is compared on. Checkpoints store these names."""
         return {
             "optimizer": type(self.optimizer).__name__,
             "trained tensors": [len(group["params"]) for group in self.optimizer.param_groups],
             "length in steps": self.max_iter,
-            "peak rate": max(self.scheduler.peaks),
+            "peak rate": self.peak_lr,
             "batch": self.data_settings.batch_size,
             "image size": self.data_settings.size,
             "number of training images": len(self.data.train),
         }
 
-    def _build_loader(self) -> TrainLoader:
-        data, device = self.data_settings, self.detector.runtime.device
-        parts = comm.get_world_size() * self.settings.accumulate
-        if data.batch_size % parts:
-            raise UserError(f"data.batch_size {data.batch_size} must divide by processes x train.accumulate, {parts}.")
-        mapper = dataclasses.replace(
-            self.plain_mapper,
-            augmentations=instantiate(data.augmentations),
-            min_zoom=data.min_zoom,
-            max_zoom=data.max_zoom,
-            color_jitter=data.color_jitter,
-        )
-        workers = default_workers(device) if data.workers is None else data.workers
-        return TrainLoader(
-            self.data.train, mapper, data.batch_size // parts, seed=self.settings.seed, workers=workers, device=device
-        )
-
     def _summary(self) -> str:
         batch, images = self.data_settings.batch_size, len(self.data.train)
+        warmup = f" after {self.plan.warmup_iters} warm-up steps" if self.plan.warmup_iters else ""
+        source = " The config's dataloader.train gives the images." if loader_node(self.cfg, "train") else ""
         return (
             f"Training on {self.detector.runtime}: {self.max_iter} steps of {batch} images "
-            f"({self.max_iter * batch / images:.3g} epochs of {images}), peak rate {max(self.scheduler.peaks):.3g} "
-            f"after {self.plan.warmup_iters} warm-up steps."
+            f"({self.max_iter * batch / images:.3g} epochs of {images}), "
+            f"peak learning rate {self.peak_lr:.3g}{warmup}.{source}"
         )

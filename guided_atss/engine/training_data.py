@@ -21,6 +21,7 @@ class TrainingData:
     train: list[dict]
     val: list[dict]
     validation_digest: str
+    val_name: str = "val"  # the stored split's, where there is one
 
     @classmethod
     def load(cls, data: DataSettings, needs_proposals: bool) -> "TrainingData":
@@ -33,7 +34,7 @@ class TrainingData:
         for record in train + val if data.masks else ():
             if not all(a.get("segmentation") for a in record["annotations"]):
                 raise UserError(f"{record['file_name']}: an object has no mask, and this config trains masks.")
-        return cls(dataset.classes, dataset.category_ids, train, val, digest(val))
+        return cls(dataset.classes, dataset.category_ids, train, val, digest(val), *names[1:])
 
 
 def digest(records: list[dict]) -> str:

@@ -1,6 +1,7 @@
 """COCO scores for Detectron2 dataset dicts, computed in memory by hotcoco."""
 
 import json
+import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 import hotcoco
 import numpy as np
-from detectron2.evaluation import COCOEvaluator
+from detectron2.evaluation import DatasetEvaluator
 from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 from detectron2.structures import Instances
 from detectron2.utils import comm
@@ -44,7 +45,7 @@ def result_rows(
     return rows
 
 
-class Evaluator(COCOEvaluator):
+class Evaluator(DatasetEvaluator):
     """Scores detections, masks, proposals and guided anchors, in percent; a score with no objects behind it is None.
 
     Args:
@@ -67,7 +68,6 @@ class Evaluator(COCOEvaluator):
         category_ids: Sequence[int | str] | None = None,
         output_dir: str | Path | None = None,
     ) -> None:
-        # The parent's constructor is passed over: it only reads a registered name, through a cached file.
         self.records = sorted(records, key=lambda record: record["image_id"])  # COCO breaks ties in this order
         self.classes = list(classes)
         self.max_detections = max_detections
@@ -77,6 +77,9 @@ class Evaluator(COCOEvaluator):
         if len(self._index_of) < len(self.records):
             [(image_id, count)] = Counter(record["image_id"] for record in self.records).most_common(1)
             raise UserError(f"{count} images have the id {image_id!r}. Give each image an id of its own.")
+        files = [os.path.abspath(record.get("file_name", "")) for record in self.records]
+        counts = Counter(files)
+        self._index_of_file = {name: index for index, name in enumerate(files) if counts[name] == 1}
         most = max((len(record.get("annotations", ())) for record in self.records), default=0)
         if most > max_detections:
             logger.warning(f"An image has {most} objects, but the detection limit is {max_detections}. Raise it.")
@@ -88,7 +91,7 @@ class Evaluator(COCOEvaluator):
 
     def process(self, inputs: Sequence[dict[str, Any]], outputs: Sequence[dict[str, Any]]) -> None:
         for image, output in zip(inputs, outputs, strict=True):
-            index = self._index_of[image["image_id"]]
+            index = self._index(image)
             objects = objects_of(self.records[index])
             if "instances" in output:
                 rows = self._findings["bbox"][index] = result_rows(output["instances"], index, self.classes)
@@ -133,6 +136,15 @@ class Evaluator(COCOEvaluator):
         comparison = hotcoco.COCOeval(labels, labels.load_res(rows), task)
         comparison.params.max_dets = [self.max_detections]
         return comparison
+
+    def _index(self, image: dict[str, Any]) -> int:
+        """By file where that is plain, since another loader may number the same images otherwise."""
+        if "file_name" in image and (name := os.path.abspath(image["file_name"])) in self._index_of_file:
+            return self._index_of_file[name]
+        if image.get("image_id") not in self._index_of:
+            name = image.get("file_name", image.get("image_id"))
+            raise UserError(f"The loader gives the image {name}, which the evaluator lacks. Give both the same split.")
+        return self._index_of[image["image_id"]]
 
     def _average_precisions(self, task: str) -> Scores:
         comparison = self.comparison(task)

@@ -86,9 +86,3 @@ class InferenceRunner:
             for inputs in read_batches(batches, mapper, device):
                 totals.append(sum(self.model(inputs).values()))
         return torch.stack(totals).mean().item()
-
-
-def main_score(results: dict[str, dict]) -> tuple[str, float]:
-    """The name and value of the score that picks the best checkpoint."""
-    task, name = ("bbox", "AP") if "bbox" in results else ("box_proposals", "AR@100")
-    return name, results[task][name] or 0.0

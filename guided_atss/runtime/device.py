@@ -77,3 +77,13 @@ def explaining_out_of_memory(advice: str) -> Iterator[None]:
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             raise UserError(f"Out of memory. {advice}") from error
         raise
+
+
+@contextmanager
+def cudnn_tuning(enabled: bool) -> Iterator[None]:
+    """Tuning takes seconds for each new shape, so it pays only in a long run of few shapes."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, enabled
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, TextIO, cast
 
@@ -58,10 +59,24 @@ def show_messages(main_process: bool = True) -> None:
 
 
 @contextmanager
-def log_to(path: Path) -> Iterator[None]:
+def log_to(path: Path) -> Iterator[logging.Handler]:
     """Append our messages and Detectron2's to a file."""
     handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("[%(asctime)s] %(message)s"))
+    with _handled_by(handler):
+        yield handler
+
+
+@contextmanager
+def held_messages() -> Iterator[list[logging.LogRecord]]:
+    """Collect messages for a log file that may not be written yet."""
+    handler = BufferingHandler(sys.maxsize)
+    with _handled_by(handler):
+        yield handler.buffer
+
+
+@contextmanager
+def _handled_by(handler: logging.Handler) -> Iterator[None]:
     parent = logging.getLogger("detectron2")
     parent.addHandler(handler)
     try:

@@ -7,19 +7,22 @@ content that it is ours. The rest of the rule, that a stop saves the work, is in
 import hashlib
 import json
 import os
+import shutil
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
-from typing import BinaryIO
+from tempfile import TemporaryDirectory
+from typing import BinaryIO, TypeVar
 
 from .errors import UserError
 from .files import locked, staging
 
 RECORD = ".guided_atss_files"
 ANY_CONTENT = "*"
+Folder = TypeVar("Folder", bound="OutputFolder")
 
 
 def refuse_to_replace(path: Path, is_ours: Callable[[Path], bool]) -> None:
@@ -46,7 +49,7 @@ class OutputFolder:
         self._digests: defaultdict[str, set[str]] = defaultdict(set)
         self._depth, self._mutex = 0, threading.Lock()
 
-    def __enter__(self) -> "OutputFolder":
+    def __enter__(self: Folder) -> Folder:
         if not self._depth:
             if os.path.lexists(self.path) and not self.path.is_dir():
                 raise UserError(f"{self.path} is not a folder. Choose another output.")
@@ -99,6 +102,22 @@ class OutputFolder:
         with self.stage(name) as partial, partial.open("wb") as file:
             yield file
 
+    @contextmanager
+    def writing(self, replaces: str | None = None) -> Iterator[Path]:
+        """A scratch folder, for code that names its own files. They move here at the end, unless one is refused.
+
+        Our other files whose names start with ``replaces`` are then deleted, as they would be out of date.
+        """
+        with TemporaryDirectory() as scratch:
+            yield Path(scratch)
+            names = [str(path.relative_to(scratch)) for path in sorted(Path(scratch).rglob("*")) if path.is_file()]
+            self.check(names)
+            for name in names:
+                with self.stage(name) as partial:
+                    shutil.copyfile(Path(scratch, name), partial)
+        if replaces is not None:
+            self.remove(name for name in self.names() if name.startswith(replaces) and name not in names)
+
     def write_text(self, name: str | Path, text: str) -> None:
         with self.open(name) as file:
             file.write(text.encode())
@@ -109,9 +128,9 @@ class OutputFolder:
         self._note(name, ANY_CONTENT)
         return self.path / name
 
-    def adopt(self, name: str | Path) -> None:
-        """Record a file that is known by other means to be ours, as it is now."""
-        self._note(name, _digest(self.path / name))
+    def adopt(self, name: str | Path, growing: bool = False) -> None:
+        """Record a file that is known by other means to be ours: as it is now, unless it is still ``growing``."""
+        self._note(name, ANY_CONTENT if growing else _digest(self.path / name))
 
     def remove(self, names: Iterable[str | Path]) -> None:
         """Delete those of the files that are ours, and the folders that this leaves empty."""

@@ -84,4 +84,4 @@ def test_a_run_killed_during_a_save_resumes(scenes, tmp_path):
     assert Checkpoint.load(tmp_path / "model_last.pth").training["iteration"] == 1
     main([*command, "--resume"])
     assert Checkpoint.load(tmp_path / "model_final.pth").training["iteration"] == 4
-    assert not list(tmp_path.glob(".*"))
+    assert not list(tmp_path.glob(".partial*"))

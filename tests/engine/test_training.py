@@ -18,13 +18,19 @@ from guided_atss.config.settings import TrainSettings
 from guided_atss.engine.solver import ScheduleConfig
 from guided_atss.engine.step import Step
 from guided_atss.runtime.device import Runtime
+from guided_atss.utils.outputs import RECORD
+
+
+class Unreported(Trainer):
+    def write_report(self):
+        self.folder.write_text("scores.json", "{}")  # plotting takes longer than these runs
 
 
 @pytest.fixture
 def trainer(scenes, tmp_path):
     def make(*overrides, name=ATSS, folder="run", resume=False, overwrite=False, after_step=None):
         own = [f"data.source={scenes}", f"train.output_dir={tmp_path / folder}", "train.max_iter=6"]
-        made = Trainer(tiny_config(name, *own, *overrides))
+        made = Unreported(tiny_config(name, *own, *overrides))
         made.resume_or_load(resume, overwrite)
         if after_step:
             made.register_hooks([CallbackHook(after_step=after_step)])
@@ -52,7 +58,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(trainer, name, number, e
     with pytest.raises(KeyboardInterrupt):
         first.train()
     second = trainer(extra, name=name, resume=True)
-    assert second.start_iter == 3
+    assert second.start_iter == 2
     second.train()
     assert not second.folder.last.exists()
     torch.testing.assert_close(*(Checkpoint.load(run.folder.final).weights for run in (whole, second)), rtol=0, atol=0)
@@ -74,7 +80,7 @@ def test_a_finished_run_goes_on_with_a_new_rate_and_length_and_keeps_its_best(tr
     assert [line["lr"] for line in lines[1:]] == pytest.approx([0.01, 0.01, 0.001, 0.001])  # 0.08 for 16 images, at 2
     assert Checkpoint.load(second.folder.best).training == best.training
     assert "The peak rate was 0.00125 and is now 0.01" in caplog.text
-    assert "8 steps of 2 images (2 epochs of 8), peak rate 0.01 after 4 warm-up steps" in caplog.text
+    assert "8 steps of 2 images (2 epochs of 8), peak learning rate 0.01 after 4 warm-up steps" in caplog.text
 
     third = trainer("train.max_iter=9", "data.train_split=val", "data.val_split=train", resume=True)
     third.train()
@@ -108,9 +114,10 @@ def test_training_stops_when_patience_runs_out(trainer):
 
 
 def test_a_run_is_never_replaced_unasked_or_by_one_that_cannot_start(trainer, scenes, monkeypatch):
-    folder = trainer("train.max_iter=1").folder
+    first = trainer("train.max_iter=1")
+    first.train()
+    folder, old = first.folder, first.folder.final.read_bytes()
     (folder.path / "notes.txt").write_text("mine")
-    folder.final.write_text("old")
     with pytest.raises(UserError, match="already holds a run"):
         trainer()
     with pytest.raises(UserError, match="no such checkpoint"):
@@ -120,9 +127,9 @@ def test_a_run_is_never_replaced_unasked_or_by_one_that_cannot_start(trainer, sc
     monkeypatch.setenv("CXX", "absent")
     with pytest.raises(UserError, match="Compiling needs"):
         trainer("train.compile=true", overwrite=True)
-    assert folder.final.read_text() == "old"
+    assert folder.final.read_bytes() == old
     trainer(overwrite=True)
-    assert {path.name for path in folder.path.iterdir()} == {"config.yaml", "notes.txt"}
+    assert {path.name for path in folder.path.iterdir()} == {RECORD, "config.yaml", "log.txt", "notes.txt"}
     with pytest.raises(UserError, match="no run to resume"):
         trainer(folder="elsewhere", resume=True)
     with pytest.raises(UserError, match="inside the data folder"):
@@ -147,11 +154,10 @@ def test_running_out_of_memory_says_what_to_change(trainer):
 
 
 def test_rate_warmup_and_length_follow_the_batch():
-    sgd = torch.optim.SGD([torch.zeros(1)])
-    stock, small = (ScheduleConfig.of(TrainSettings(), batch, 117_266, sgd) for batch in (16, 2))
-    assert (stock.max_iter, stock.warmup_iters, stock.lr_scale) == (87_950, 500, 1)
-    assert (small.max_iter, small.warmup_iters, small.lr_scale) == (703_596, 4000, 1 / 8)
-    assert ScheduleConfig.of(TrainSettings(max_iter=300), 16, 117_266, sgd).warmup_iters == 150
+    stock, small = (ScheduleConfig.of(TrainSettings(), batch, 117_266) for batch in (16, 2))
+    assert (stock.max_iter, stock.warmup_iters) == (87_950, 500)
+    assert (small.max_iter, small.warmup_iters) == (703_596, 4000)
+    assert ScheduleConfig.of(TrainSettings(max_iter=300), 16, 117_266).warmup_iters == 150
 
 
 def test_the_detection_limit_follows_dense_data():
@@ -235,4 +241,4 @@ def test_a_signal_to_the_workers_too_still_saves(trainer):
     run = trainer("data.workers=1", after_step=at_step(2, signal_all))
     with pytest.raises(KeyboardInterrupt):
         run.train()
-    assert Checkpoint.load(run.folder.last).training["iteration"] == 2
+    assert Checkpoint.load(run.folder.last).training["iteration"] == 1
