@@ -4,12 +4,12 @@ CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(if $(shell command 
 PYTHON ?= python3
 BIN := .conda/bin
 # Ruff heeds .gitignore only in a git checkout.
-NOT_OURS := --extend-exclude .conda,.bootstrap
+NOT_OURS := --extend-exclude .conda,.bootstrap,.lowest
 
 # Packages in the user's own site folder would shadow the environment's.
 export PYTHONNOUSERSITE := 1
 
-.PHONY: demo test env
+.PHONY: demo test test-lowest env
 
 demo: env
 	$(BIN)/guided-atss demo
@@ -19,6 +19,21 @@ test: env .conda/.triton
 	$(BIN)/ruff format --check $(NOT_OURS) .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
+
+# The tests with every dependency at its declared lower bound, in an environment of their own. Needs a conda tool.
+LOWEST ?= $(CURDIR)/.lowest
+test-lowest: $(LOWEST)/.installed
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest -n 2
+
+$(LOWEST)/.installed: environment.yml setup.cfg
+	mkdir -p build
+	$(PYTHON) tools/lowest_bounds.py conda > build/lowest.yml
+	$(PYTHON) tools/lowest_bounds.py pip > build/lowest.txt
+	CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true \
+	$(CONDA) env $(if $(wildcard $(LOWEST)/conda-meta),update,create) --prefix "$(LOWEST)" --file build/lowest.yml
+	$(LOWEST)/bin/python -m pip install --quiet --requirement build/lowest.txt --editable .
+	$(LOWEST)/bin/python -m pip install --quiet --no-deps "triton==3.6.0; sys_platform == 'linux'"
+	touch $@
 
 env: .conda/.installed
 

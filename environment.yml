@@ -1,4 +1,5 @@
-# The one list of dependencies. The solver picks CUDA builds where it finds a GPU.
+# The dependencies from conda-forge. The solver picks CUDA builds where it finds a GPU.
+# `make test-lowest` tries the lower bounds, here and in setup.cfg.
 name: guided-atss
 channels:
   - conda-forge
@@ -6,22 +7,27 @@ dependencies:
   - python=3.12
   - detectron2=0.6
   - pytorch>=2.10
-  - torchvision
-  - py-opencv * headless*
-  - av>=14.2
+  - torchvision>=0.25
+  - py-opencv >=4.12 headless*
+  - av>=16.1
+  - defusedxml>=0.7.1
+  - matplotlib-base>=3.9.1
+  - numpy>=2.0.2
+  - omegaconf>=2.3
+  - pillow>=11.1
+  - pyyaml>=6.0.1
+  - rich>=13.7
+  - tensorboard>=2.18
   - tifffile>=2024.7.24
-  - timm
-  - rich
-  - defusedxml
-  - tensorboard
-  - onnx
-  - onnxruntime
-  - onnxscript
-  - pip
-  - setuptools
+  - timm>=1.0.25
+  - onnx>=1.19.1
+  - onnxruntime>=1.22.2
+  - onnxscript>=0.5.6
+  - pip>=24
+  - setuptools>=75.1
   # Development
-  - hypothesis
-  - mypy
-  - pytest
-  - pytest-xdist
-  - ruff
+  - hypothesis>=6.113
+  - mypy>=1.20
+  - pytest>=8
+  - pytest-xdist>=3.5
+  - ruff>=0.16.9
