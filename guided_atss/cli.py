@@ -2,6 +2,8 @@
 
 import argparse
 import io
+import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -83,11 +85,15 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add("overrides", nargs="*", metavar="key=value", help="such as data.size=640")
 
     add = command("predict", _predict, runs_model=True)
-    add("inputs", type=Path, nargs="+", metavar="IMAGE_OR_FOLDER_OR_VIDEO")
-    add("--output", type=Path, required=True, metavar="DIR", help="gets predictions.json and the pictures")
+    add("inputs", nargs="+", metavar="INPUT", help="images, folders, videos and key=value overrides")
+    add("--output", type=Path, required=True, metavar="DIR", help="gets predictions.json, counts.csv and pictures")
     add("--threshold", type=float, default=0.3, metavar="T", help="the lowest score to keep (default: 0.3)")
+    add("--classes", nargs="+", metavar="NAME", help="report only these classes")
+    add("--size", type=_size, metavar="PX", help="the shorter side to resize to (default: the model's own)")
+    add("--crops", action="store_true", help="also save each detection's part of the photo")
+    add("--resume", action="store_true", help="pass over the files that an earlier run into DIR has finished")
     add("--show-anchors", action="store_true", help="also draw a guided model's locations and anchors")
-    add("--no-pictures", action="store_true", help="write only predictions.json")
+    add("--no-pictures", action="store_true", help="draw nothing")
     add("--proposals-from", type=Path, metavar="CHECKPOINT", help="for Fast R-CNN, the model that proposes its boxes")
 
     add = command("proposals", _proposals, runs_model=True)
@@ -181,9 +187,12 @@ def _predict(args: Arguments) -> None:
     from .commands.predict import predict
     from .inference.predictor import Predictor
 
-    options = {key: getattr(args, key) for key in ("device", "threshold", "precision", "proposals_from")}
-    predictor = Predictor(args.checkpoint, **options)
-    predict(predictor, args.inputs, args.output, pictures=not args.no_pictures, show_anchors=args.show_anchors)
+    overrides = [text for text in args.inputs if re.match(r"\+?\w+\.[\w.]+=", text) and not os.path.lexists(text)]
+    paths = [Path(text) for text in args.inputs if text not in overrides]
+    options = {key: getattr(args, key) for key in ("device", "threshold", "classes", "size", "precision")}
+    predictor = Predictor(args.checkpoint, overrides=overrides, proposals_from=args.proposals_from, **options)
+    wanted = dict(pictures=not args.no_pictures, show_anchors=args.show_anchors, crops=args.crops)
+    predict(predictor, paths, args.output, resume=args.resume, **wanted)
 
 
 def _proposals(args: Arguments) -> None:

@@ -1,215 +1,258 @@
 """``guided-atss predict``: decoding, detecting and drawing as one stream."""
 
-import json
+import dataclasses
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
-from detectron2.structures import Instances
-from PIL import Image
 
-from ..data.images import read_image
 from ..data.inputs import Input
-from ..data.loader import prefetch
-from ..evaluation.coco import result_rows
-from ..evaluation.drawing import draw_detections, draw_guidance
-from ..inference.predictor import Predictor, windows
-from ..inference.sources import Source, list_sources
-from ..inference.video import VideoReader, VideoWriter
+from ..evaluation.tables import write_csv
+from ..inference.journal import FILES, RESULTS, Journal, file_stamp, is_results_file, stamp
+from ..inference.pictures import Picture
+from ..inference.predictor import Predictor
+from ..inference.result import Result
+from ..inference.saving import CROPS, PictureSaver
+from ..inference.sources import Skipped, Source, list_sources, open_source
+from ..inference.streaming import windows
+from ..inference.video import VideoFrame, VideoReader
 from ..modeling import GuidedAnchoring
 from ..utils.console import logger, progress_bar
 from ..utils.errors import UserError
-from ..utils.files import replacing
+from ..utils.outputs import OutputFolder
+from ..utils.signals import stop_when_ready
 from ..utils.text import printable
 
-RESULTS = "predictions.json"
-DRAWN_AHEAD = 16
-
-
-@dataclass
-class Frame:
-    """An image, or one frame of a video, on its way through the stream."""
-
-    source: Source
-    video: VideoReader | None = None
-    number: int = 0
-    pixels: np.ndarray | None = None  # only a video's: an image is read again to be drawn, which spares memory
-    output: dict[str, Any] = field(default_factory=dict)
-
-    def read(self) -> np.ndarray:
-        return read_image(self.source.path) if self.pixels is None else self.pixels
+SKIPPED = "skipped.csv"
 
 
 def predict(
-    predictor: Predictor, paths: Sequence[Path], folder: Path, *, pictures: bool = True, show_anchors: bool = False
+    predictor: Predictor,
+    paths: Sequence[Path],
+    output: Path,
+    *,
+    pictures: bool = True,
+    show_anchors: bool = False,
+    crops: bool = False,
+    resume: bool = False,
 ) -> None:
-    """Write ``predictions.json`` and pictures. Files that cannot be read are named, and fail the command at its end."""
+    """Write results and pictures. Files that cannot be read are named, and fail the command at its end."""
     if show_anchors and not pictures:
         raise UserError("Give either --show-anchors or --no-pictures, not both.")
     if show_anchors and not any(isinstance(part, GuidedAnchoring) for part in predictor.detector.model.modules()):
         raise UserError("This model has no guided anchors to show. Leave out --show-anchors.")
-    _Run(predictor, folder, pictures, show_anchors).run(paths)
+    with OutputFolder(output, recognise=is_results_file) as folder:
+        _Run(predictor, folder, pictures, show_anchors, crops).run(paths, resume)
+
+
+@dataclass
+class _File:
+    """An input, and how it has fared."""
+
+    source: Source
+    stamp: list
+    video: VideoReader | None = None
+    unread: bool = False  # in whole or in part
+    undrawn: bool = False
+
+
+@dataclass
+class _Step:
+    """A picture on its way through the stream. One with no picture follows a file's last."""
+
+    file: _File
+    picture: Picture | None = None
+    prepared: Input | None = None
+    result: Result | None = None
+    rows: list[dict] = field(default_factory=list)
+    drawn: list[np.ndarray] = field(default_factory=list)
 
 
 class _Run:
-    def __init__(self, predictor: Predictor, folder: Path, pictures: bool, show_anchors: bool) -> None:
-        self.predictor, self.folder, self.pictures, self.show_anchors = predictor, folder, pictures, show_anchors
-        self.faults: list[str] = []
-        self.images = self.detections = 0
+    def __init__(
+        self, predictor: Predictor, folder: OutputFolder, pictures: bool, show_anchors: bool, crops: bool
+    ) -> None:
+        self.predictor, self.folder, self.crops = predictor, folder, crops
+        self.classes = predictor.reported_classes
+        self.saver = PictureSaver(folder, pictures, show_anchors, self.classes)
+        settings = {
+            "checkpoint": [file_stamp(path) for path in predictor.checkpoints],
+            "size or overrides": dataclasses.asdict(predictor.detector.spec),
+            "threshold": predictor.threshold,
+            "classes": self.classes,
+            "pictures": [pictures, show_anchors],
+            "crops": crops,
+        }
+        self.journal = Journal(folder, settings)
+        self.faults: list[tuple[str, str]] = []  # the file, where it is known, and the message
+        self.skipped = Skipped()
+        self.filming: _File | None = None
+        self.at_limit = 0  # pictures in which the model reported all that it may
         self.bar = progress_bar()
         self.task = self.bar.add_task("Detecting")
 
-    def run(self, paths: Sequence[Path]) -> None:
-        sources = list_sources(paths, self.folder, self._report)
+    def run(self, paths: Sequence[Path], resume: bool) -> None:
+        sources = list_sources(paths, self._report, self.skipped, self.folder.path)
         if not sources:
+            self.skipped.log()
             raise UserError("There is nothing to predict on. Give images, videos or folders of them.")
-        if self.pictures:
-            self._refuse_to_overwrite(sources)
-        interrupted = True
-        with self.bar, _json_list(self.folder / RESULTS) as write, suppress(KeyboardInterrupt):
-            detected = self._detect(self._frames(sources), write)
-            if self.pictures:
-                self._film(prefetch(self._draw, detected, DRAWN_AHEAD))
-            else:
-                for _ in detected:
-                    pass
-            interrupted = False
-        logger.info(
-            f"{self.detections:,} detections scoring {self.predictor.threshold:g} or more in {self.images:,} images"
-            f"{' and frames' * any(source.is_video for source in sources)}: {self.folder / RESULTS}"
-        )
-        if interrupted:
-            raise KeyboardInterrupt
+        self._refuse_to_overwrite(sources)
+        remaining, ended = sources, False
+        try:
+            if resume:
+                remaining = self.journal.resume(sources)
+                logger.info(f"{len(sources) - len(remaining):,} of {len(sources):,} files are finished already.")
+            with self.bar:
+                self._stream(remaining)
+            ended = True
+        finally:
+            with stop_when_ready():
+                saved = self._save(sources, ended)
         if self.faults:
-            raise UserError(f"{len(self.faults):,} of the inputs failed, and the others' results are saved.")
-
-    def _report(self, fault: object) -> None:
-        self.faults.append(printable(str(fault)))
-        logger.warning(printable(str(fault)))
+            others = "the others' results are saved" if saved else "nothing was written"
+            raise UserError(f"{len(self.faults):,} of the inputs failed, and {others}.")
 
     def _refuse_to_overwrite(self, sources: Sequence[Source]) -> None:
-        """Pictures never go beside an input, and replace files only where an earlier run left its results."""
+        """Pictures never go beside an input, where a later run would take them for inputs."""
+        names = [name for source in sources for name in self.saver.picture_names(source)]
         folders = {os.path.dirname(source.path) for source in sources}
         folders |= {os.path.dirname(os.path.realpath(path)) for path, _ in sources if os.path.islink(path)}
         inputs = {Path(folder).resolve() for folder in folders}
-        for name in {os.path.dirname(source.name) for source in sources}:
-            if (self.folder / name).resolve() in inputs:
-                raise UserError(
-                    f"{self.folder / name} holds inputs, which pictures would replace. Choose another --output."
-                )
-        if self.folder.exists() and not (self.folder / RESULTS).exists():
-            for source in sources:
-                for anchors in {False, self.show_anchors}:
-                    if (path := source.picture(self.folder, anchors)).exists():
-                        raise UserError(f"{path} exists, and is not from an earlier run. Choose another --output.")
+        for name in {os.path.dirname(name) for name in names}:
+            if (self.folder.path / name).resolve() in inputs:
+                raise UserError(f"{self.folder.path / name} holds inputs. Choose another --output for the pictures.")
+        crops = (self.folder.path / CROPS).resolve()
+        if self.crops and any(folder.is_relative_to(crops) for folder in inputs):
+            raise UserError(f"{self.folder.path / CROPS} holds inputs. Choose another --output for the crops.")
+        self.folder.check([*FILES, SKIPPED, *names])
 
-    def _frames(self, sources: Sequence[Source]) -> Iterator[Frame]:
+    def _stream(self, sources: Sequence[Source]) -> None:
+        with closing(windows(self._prepare, self._steps(sources), self._held_pixels)) as prepared:
+            detected = (step for window in prepared for step in self._detect(window))
+            with closing(windows(self._draw, detected, self._held_pixels)) as drawn:
+                for window in drawn:
+                    for step in window:
+                        self._finish(step)
+
+    def _steps(self, sources: Sequence[Source]) -> Iterator[_Step]:
         total = len(sources)
         self.bar.update(self.task, total=total)
         for source in sources:
+            file = _File(source, stamp(source))
             try:
-                if not os.path.isfile(source.path):  # a pipe would block for ever
-                    raise UserError(f"{source.path}: not a file, or a broken link. Replace or remove it.")
-                if source.is_video:
-                    video = VideoReader(Path(source.path))
-                    self.bar.update(self.task, total=(total := total + video.length - 1))
-                    yield from (Frame(source, video, number, pixels) for number, pixels in enumerate(video))
-                else:
-                    yield Frame(source)
+                pictures, file.video = open_source(source.path, self.skipped)
+                if file.video is not None:
+                    total += file.video.length - 1
+                    self.bar.update(self.task, total=total)
+                yield from (_Step(file, picture) for picture in pictures)
             except UserError as error:
-                self._report(error)
+                file.unread = True
+                self._report(str(error), source.path)
+            if file.video is not None:
+                yield _Step(file)
 
-    def _prepare(self, frame: Frame) -> tuple[Frame, Input] | None:
+    def _held_pixels(self, step: _Step) -> int:
+        return 0 if step.picture is None else step.picture.held_pixels
+
+    def _prepare(self, step: _Step) -> _Step:
+        if step.picture is not None:
+            try:
+                step.prepared = self.predictor.prepare(step.picture)
+            except UserError as error:
+                step.file.unread = True
+                self._report(str(error), step.file.source.path)
+        return step
+
+    def _detect(self, steps: list[_Step]) -> Iterable[_Step]:
+        ready = [step for step in steps if step.prepared is not None]
+        results = self.predictor.run([step.prepared for step in ready if step.prepared], self.saver.show_anchors)
+        for step, result in zip(ready, results, strict=True):
+            step.prepared, step.result, step.rows = None, result, result.rows()
+            if self.crops:
+                self.saver.name_crops(step.file.source, step.rows)
+            self.journal.add_rows(result.picture.place, step.rows)
+            self.at_limit += result.at_limit
+            self.bar.advance(self.task)
+        return steps
+
+    def _draw(self, step: _Step) -> _Step:
+        if step.result is not None and not step.file.undrawn:
+            try:
+                step.drawn = self.saver.draw(step.file.source, step.result, step.rows)
+            except Exception as error:  # whatever it is, the detections are worth more than their picture
+                self._report_undrawn(step.file, error)
+        return step
+
+    def _finish(self, step: _Step) -> None:
+        """Add a frame to its video, and after a file's last picture note that it is finished."""
+        file, frame = step.file, step.picture and step.picture.content
         try:
-            item = self.predictor.detector.spec.preprocessor(frame.read())
-        except UserError as error:
-            self._report(error)
-            return None
-        if not self.pictures:
-            frame.pixels = None
-        return frame, item
+            if file.video is not None and isinstance(frame, VideoFrame):
+                if step.drawn and not file.undrawn:
+                    self.filming = file
+                    self.saver.film(file.source, frame, file.video.frame_rate, step.drawn)
+                return
+            self._close_video(whole=not file.unread)
+        except Exception as error:
+            self.saver.discard_video()
+            self._report_undrawn(file, error)
+        if not (file.unread or file.undrawn):
+            self.journal.finish(file.source, file.stamp)
 
-    def _detect(self, frames: Iterable[Frame], write: Callable[[list[dict]], None]) -> Iterator[Frame]:
-        for window in windows(self._prepare, frames):
-            ready = [pair for pair in window if pair is not None]
-            outputs = self.predictor.run([item for _, item in ready], self.show_anchors)
-            for (frame, _), output in zip(ready, outputs, strict=True):
-                frame.output = output
-                self.images += 1
-                rows = self._rows(frame, self.images)
-                self.detections += len(rows)
-                write(rows)
-                yield frame
-                self.bar.advance(self.task)
+    def _close_video(self, whole: bool) -> None:
+        """A part of a video is kept, but never in place of an earlier one."""
+        file, self.filming = self.filming, None
+        if file is not None:
+            has_earlier = (self.folder.path / file.source.picture_name()).exists()
+            if file.undrawn or (has_earlier and not whole):
+                self.saver.discard_video()
+            else:
+                self.saver.finish_video()
 
-    def _rows(self, frame: Frame, image_id: int) -> list[dict]:
-        if "instances" in frame.output:
-            described = self.predictor.detector.spec
-            rows = result_rows(frame.output["instances"], image_id, described.classes, described.category_ids)
+    def _save(self, sources: Sequence[Source], ended: bool) -> bool:
+        """After the last input, or after any stop. Returns whether there were results."""
+        try:
+            self._close_video(whole=False)
+        except Exception as error:
+            self._report(f"The unfinished video cannot be saved ({error}).")
+        whole = ended and not self.faults
+        pictures, detections = self.journal.close(self.classes, ended, whole)
+        self.skipped.log()
+        if not pictures:
+            return False
+        if self.skipped or self.faults:
+            with self.folder.open(SKIPPED) as file:
+                write_csv(file, ["file_name", "reason"], [*self.faults, *self.skipped.items()])
         else:
-            rows = result_rows(_as_detections(frame.output["proposals"]), image_id, ["object"], [1])
-        place = {"file_name": frame.source.path} | ({"frame": frame.number} if frame.video else {})
-        return [row | place for row in rows]
+            self.folder.remove([SKIPPED])
+        if whole and self.crops:
+            self._remove_earlier_crops(sources)
+        if self.at_limit:
+            logger.warning(
+                f"{self.at_limit:,} images reach the model's limit of {self.predictor.detector.spec.max_detections} "
+                "detections, so their counts may be too low. Raise it with an override (see docs/deployment.md)."
+            )
+        logger.info(
+            f"{detections:,} detections scoring {self.predictor.threshold:g} or more in {pictures:,} images or frames: "
+            f"{self.folder.path / RESULTS}" + ("" if ended else ". Stopped early: add --resume to go on.")
+        )
+        return True
 
-    def _draw(self, frame: Frame) -> tuple[Frame, list[np.ndarray]]:
-        """Saves an image's pictures. A video's are handed on, since they must be written in order."""
-        try:
-            photo, found = frame.read(), frame.output["instances" if "instances" in frame.output else "proposals"]
-            drawn = [draw_detections(photo, found, self.predictor.classes)]
-            if self.show_anchors:
-                drawn.append(draw_guidance(photo, frame.output["guidance"]))
-            if frame.video:
-                return frame, drawn
-            for anchors, picture in zip((False, True), drawn, strict=False):
-                with replacing(frame.source.picture(self.folder, anchors)) as file:
-                    Image.fromarray(picture).save(file, "JPEG", quality=92)
-        except (OSError, UserError, ValueError) as error:  # such as a side longer than JPEG allows
-            self._report(f"{frame.source.path}: its picture cannot be made ({error}).")
-        return frame, []
+    def _remove_earlier_crops(self, sources: Sequence[Source]) -> None:
+        """Left among the new ones, they would pass for detections."""
+        current = {row["crop"] for row in self.journal.rows()}
+        current.update(name for source in sources for name in self.saver.picture_names(source))
+        self.folder.remove(name for name in self.folder.names() if Path(name).parts[0] == CROPS and name not in current)
 
-    def _film(self, stream: Iterable[tuple[Frame, list[np.ndarray]]]) -> None:
-        """Draw the stream to its end, and write the frames of its videos."""
-        video = None
-        writers: list[VideoWriter] = []
-        with ExitStack() as opened:
-            for frame, drawn in stream:
-                if drawn and frame.video and frame.video is not video:
-                    opened.close()
-                    video, writers = frame.video, []
-                    try:
-                        for anchors, picture in zip((False, True), drawn, strict=False):
-                            path = frame.source.picture(self.folder, anchors)
-                            writers.append(VideoWriter(path, video.rate, *picture.shape[:2]))
-                            opened.callback(writers[-1].close)
-                    except (OSError, UserError) as error:
-                        self._report(error)
-                for writer, picture in zip(writers, drawn, strict=False):
-                    writer.write(picture)
+    def _report(self, fault: str, path: str = "") -> None:
+        self.faults.append((path, fault))
+        logger.warning(printable(fault))
 
-
-def _as_detections(proposals: Instances) -> Instances:
-    scores = proposals.objectness_logits.sigmoid()
-    classes = torch.zeros_like(scores, dtype=torch.int64)
-    return Instances(proposals.image_size, pred_boxes=proposals.proposal_boxes, scores=scores, pred_classes=classes)
-
-
-@contextmanager
-def _json_list(path: Path) -> Iterator[Callable[[list[dict]], None]]:
-    """A function that appends to a JSON list on disk."""
-    separator = ""
-
-    def write(rows: list[dict]) -> None:
-        nonlocal separator
-        if rows:
-            text, separator = f"{separator}\n{json.dumps(rows)[1:-1]}", ","
-            file.write(text.encode())
-
-    with replacing(path) as file:
-        file.write(b"[")
-        yield write
-        file.write(b"\n]\n")
+    def _report_undrawn(self, file: _File, error: Exception) -> None:
+        if not file.undrawn:
+            file.undrawn = True
+            reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+            self._report(f"{file.source.path}: its picture cannot be made ({reason}).", file.source.path)

@@ -1,4 +1,4 @@
-"""The images and videos that a command line names, and a name of its own for each one's picture."""
+"""The images and videos that a list of paths stands for, and a name of its own for each one's picture."""
 
 import os
 import unicodedata
@@ -7,36 +7,50 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..data.formats.folder import suffix
-from ..data.images import IMAGE_SUFFIXES
+from ..data.images import IMAGE_SUFFIXES, count_pages
+from ..utils.console import logger
 from ..utils.errors import UserError
-from .video import VIDEO_SUFFIXES
+from ..utils.folders import walk
+from ..utils.text import printable
+from .pictures import Picture, is_video, video_pictures
+from .video import VIDEO_SUFFIXES, VideoReader
 
 ANCHORS = "_anchors"  # ends the name of a picture of guided anchors
 _SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 _MAX_STEM_BYTES = 200  # leaves room for endings within a file system's 255
+_NAMED_PER_REASON = 3
 
 
 class Source(NamedTuple):
     path: str
     name: str  # relative to the output folder, without a suffix
 
-    @property
-    def is_video(self) -> bool:
-        return suffix(self.path) in VIDEO_SUFFIXES
-
-    def picture(self, folder: Path, anchors: bool = False) -> Path:
-        return folder / f"{self.name}{ANCHORS * anchors}{'.mp4' if self.is_video else '.jpg'}"
+    def picture_name(self, anchors: bool = False) -> str:
+        return f"{self.name}{ANCHORS if anchors else ''}{'.mp4' if is_video(self.path) else '.jpg'}"
 
 
-def list_sources(paths: Iterable[Path], output: Path, report: Callable[[str], None]) -> list[Source]:
+class Skipped(dict[str, str]):
+    """Why each file was passed over, in whole or in part."""
+
+    def log(self) -> None:
+        by_reason: dict[str, list[str]] = {}
+        for path, reason in self.items():
+            by_reason.setdefault(reason, []).append(path)
+        for reason, paths in by_reason.items():
+            named = ", ".join(paths[:_NAMED_PER_REASON]) + (", ..." if len(paths) > _NAMED_PER_REASON else "")
+            logger.warning(printable(f"Skipped {len(paths):,} ({reason}): {named}"))
+
+
+def list_sources(
+    paths: Iterable[Path], report: Callable[[str], None], skipped: Skipped, output: Path | None = None
+) -> list[Source]:
     """Each file once, in order. What is missing or cannot be listed is reported, and ``output`` is not searched."""
     named: dict[str, str] = {}
     for path in paths:
         if path.is_dir():
-            if path.resolve() == output.resolve():
+            if output is not None and path.resolve() == output.resolve():
                 raise UserError(f"{path} is both an input and the --output. Choose another --output.")
-            files = list(_walk(str(path), {os.path.realpath(output)}, report))
+            files = list(_search(path, report, skipped, output))
             named |= {file: os.path.relpath(file, path) for file in files if file not in named}
             if not files:
                 report(f"{path}: holds no image or video. Check the path.")
@@ -44,26 +58,40 @@ def list_sources(paths: Iterable[Path], output: Path, report: Callable[[str], No
             named.setdefault(str(path), path.name)
         else:
             report(f"{path}: no such file or folder. Check the path.")
-    return [Source(*pair) for pair in zip(named, _distinct(named.values()), strict=True)]
+    for path_name in named:
+        skipped.pop(path_name, None)  # named outright, as well as found in a folder
+    return [Source(*pair) for pair in zip(named, distinct_names(named.values()), strict=True)]
 
 
-def _walk(top: str, visited: set[str], report: Callable[[str], None]) -> Iterator[str]:
-    """Follows links, but enters no folder twice. Hidden files are passed over."""
+def open_source(path: str, skipped: Skipped) -> tuple[Iterable[Picture], VideoReader | None]:
+    """A file's pictures, and its reader if it is a video."""
+    if not os.path.isfile(path):  # a pipe would block for ever
+        raise UserError(f"{path}: not a file, or a broken link. Replace or remove it.")
+    if is_video(path):
+        video = VideoReader(path)
+        return video_pictures(video), video
+    if not path.lower().endswith((".jpg", ".jpeg")) and count_pages(path) > 1:
+        skipped[path] = "all pages or frames after the first"
+    return [Picture(path, path)], None
 
-    def unlisted(error: OSError) -> None:
-        report(f"{error.filename}: cannot be listed ({error.strerror}).")
 
-    for folder, folders, files in os.walk(top, onerror=unlisted, followlinks=True):
-        if (real := os.path.realpath(folder)) in visited:
-            folders.clear()
-            continue
+def _search(top: Path, report: Callable[[str], None], skipped: Skipped, output: Path | None) -> Iterator[str]:
+    visited = set() if output is None else {os.path.realpath(output)}
+
+    def is_visited(folder: str) -> bool:
+        known = (real := os.path.realpath(folder)) in visited
         visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        wanted = (name for name in sorted(files) if suffix(name) in _SUFFIXES and not name.startswith("."))
-        yield from (os.path.normpath(os.path.join(folder, name)) for name in wanted)
+        return known
+
+    for file in map(os.path.normpath, walk(str(top), report, is_visited)):
+        suffix = os.path.splitext(file)[1].lower()
+        if suffix in _SUFFIXES:
+            yield file
+        else:
+            skipped[file] = f"{suffix} files are not read" if suffix else "files with no suffix are not read"
 
 
-def _distinct(files: Iterable[str]) -> Iterator[str]:
+def distinct_names(files: Iterable[str]) -> Iterator[str]:
     """The files' names without suffixes, numbered where any file system would take two for the same."""
     taken: set[str] = set()
     numbers: Counter[str] = Counter()
