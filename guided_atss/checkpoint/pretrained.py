@@ -21,9 +21,12 @@ from .spec import ModelSpec
 RECOMPUTED = re.compile(r"^pixel_(mean|std)$|cell_anchors|_momentum$")  # in old files of Detectron2
 
 
-def load_pretrained(model: nn.Module, spec: ModelSpec, source: str) -> None:
-    """Load what fits and say what does not. The class layers start afresh when the classes differ."""
-    own, backbone = model.state_dict(), pretrained_prefix(model)
+def load_pretrained(model: nn.Module, spec: ModelSpec, source: str) -> Checkpoint | None:
+    """Load what fits, say what does not, and return the checkpoint if it is ours.
+
+    The class layers start afresh when the classes differ.
+    """
+    own, backbone, trained = model.state_dict(), pretrained_prefix(model), None
     if source.startswith("timm/") and not Path(source).exists():
         weights = _timm_weights(model, source.removeprefix("timm/"))
     else:
@@ -42,6 +45,7 @@ def load_pretrained(model: nn.Module, spec: ModelSpec, source: str) -> None:
     model.load_state_dict(loaded, strict=False)
     fresh = [name for name in parameters if name not in loaded]
     logger.info(f"Loaded from {source}: {_modules(loaded, fresh)}. Starting afresh: {_modules(fresh, loaded)}.")
+    return trained
 
 
 def read_weights(source: str, model: nn.Module | None = None) -> tuple[dict[str, Tensor], Checkpoint | None]:

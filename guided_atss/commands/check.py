@@ -4,8 +4,9 @@ import json
 import tempfile
 from pathlib import Path
 
-from ..data.check import check_dataset, contact_sheet
+from ..data.check import Report, check_dataset, contact_sheet
 from ..data.dataset import load_dataset
+from ..data.problems import DataError, Kind, Problem
 from ..utils.console import logger
 from ..utils.errors import UserError
 
@@ -16,7 +17,13 @@ def check(data: str, size: int, sheet: Path | None = None, as_json: bool = False
     """Print the report and draw the contact sheet. True if nothing would stop training."""
     if sheet is not None and _inside(sheet, data):
         raise UserError(f"{sheet} is inside the data folder, where it would count as an image. Choose another --sheet.")
-    dataset = load_dataset(data)
+    try:
+        dataset = load_dataset(data)
+    except UserError as error:
+        if as_json:
+            problems = error.problems if isinstance(error, DataError) else [Problem(Kind.BAD_LABELS, str(error))]
+            print(json.dumps(Report([], {}, problems).to_json()))
+        raise
     report = check_dataset(dataset, short_side=size, max_size=size * 4 // 3)
     print(json.dumps(report.to_json()) if as_json else report.summary())
     sheet = sheet or (Path(tempfile.mkdtemp(prefix="guided_atss_")) / SHEET.name if _inside(SHEET, data) else SHEET)

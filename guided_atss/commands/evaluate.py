@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
+from typing import Any
 
 from detectron2.utils import comm
 from omegaconf import DictConfig
@@ -12,13 +14,17 @@ from ..checkpoint.pretrained import read_weights
 from ..checkpoint.spec import ModelSpec
 from ..config.overrides import is_overridden
 from ..config.settings import DataSettings, TrainSettings, read_settings
-from ..data.splits import hold_out, role
+from ..data.dataset import Dataset
+from ..data.fingerprints import same_file
+from ..data.holdout import History, labels_digest, recover_history, unseen
+from ..data.splits import SCORING, role
 from ..engine.run_folder import RunFolder
-from ..engine.training_data import checked, digest, open_dataset
+from ..engine.training_data import checked, open_dataset, without_repeats
 from ..evaluation.coco import format_results
 from ..evaluation.report import write_report
 from ..inference.predictor import load_runner
 from ..utils.console import logger
+from ..utils.errors import UserError
 
 
 def evaluate(
@@ -34,13 +40,8 @@ def evaluate(
     spec, dataset = checkpoint.spec, open_dataset(data)
     name = dataset.split_name(data.val_split)
     dataset = checked(dataset, [name], data, spec.needs_proposals).with_classes(spec.classes)
-    records = dataset.split(name)
-    if role(name) not in ("val", "test"):
-        if data.val_split is None and digest(held := hold_out(records)[1]) == checkpoint.training.get("validation"):
-            logger.info(f"Using only the {len(held)} images that training set aside. --split {name} scores all.")
-            records = held
-        elif digest(records) != checkpoint.training.get("validation"):
-            logger.warning(f"If the model trained on '{name}', these scores flatter it.")
+    asked = data.val_split is not None or (dataset.registered and role(name) in SCORING)
+    records = without_repeats(_to_score(dataset, name, checkpoint.training, asked))
     spec.raise_detection_limit(records)
     detector = load_runner(checkpoint, device, precision)
     logger.info(f"Scoring the split '{name}' on {detector.runtime}.")
@@ -49,6 +50,34 @@ def evaluate(
         thresholds = write_report(evaluator, output_dir) if output_dir else ""
         print(json.dumps(results) if as_json else "\n\n".join(filter(None, [format_results(results), thresholds])))
     return results
+
+
+def _to_score(dataset: Dataset, name: str, training: dict[str, Any], asked: bool) -> list[dict]:
+    """The records of a split, less those that the model has trained on unless the whole split is ``asked`` for."""
+    records, history = dataset.split(name), History.stored_in(training)
+    if history is None and labels_digest(records) == training.get("validation"):
+        return records
+    prints = dataset.fingerprints(records)
+    if not (history := history or recover_history(records, prints, training)):
+        if role(name) not in SCORING:
+            logger.warning(f"If the model trained on '{name}', these scores flatter it.")
+        return records
+    # Whoever made a split for scoring has decided which scenes belong in it.
+    made_for_scoring = role(name) in SCORING and not same_file(prints, history.held).any()
+    fresh = list(compress(records, unseen(records, prints, history, whole_scenes=not made_for_scoring)))
+    if len(fresh) == len(records):
+        return records
+    count = f"{len(records) - len(fresh)} of the {len(records)} images of '{name}'"
+    seen = f"The model trained on {count}, or on near-duplicates of them"
+    if asked:
+        logger.warning(f"{seen}, so these scores flatter it.")
+        return records
+    if not any(record["annotations"] for record in fresh):
+        raise UserError(
+            f"{seen}, which leaves nothing to score. Give other data; --split {name} scores them all the same."
+        )
+    logger.warning(f"{seen}. Using only the other {len(fresh)}; --split {name} scores all.")
+    return fresh
 
 
 def evaluate_config(cfg: DictConfig, overrides: Sequence[str] = ()) -> dict[str, dict]:

@@ -3,14 +3,16 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import permutations
 
 from ..utils.text import table
 from .dataset import Dataset
 from .decoding import decode_all
+from .fingerprints import DIGEST, fingerprints, group_scenes
 from .images import resize_scale
 from .problems import Kind, Problem, describe, grouped, raise_errors
 from .sheet import contact_sheet
-from .splits import role
+from .splits import TRAINING, role
 
 __all__ = ["Report", "check_dataset", "contact_sheet"]
 
@@ -57,8 +59,10 @@ class Report:
 
 def check_dataset(dataset: Dataset, *, short_side: int, max_size: int, splits: Collection[str] | None = None) -> Report:
     """Counts and checks ``splits`` (all by default) for training at this image size."""
+    empty_classes = _classes_without_boxes(dataset)
     dataset = dataset if splits is None else dataset.only(splits)
-    digests, faults = decode_all(record["file_name"] for records in dataset.splits.values() for record in records)
+    decoded, faults = decode_all(record["file_name"] for records in dataset.splits.values() for record in records)
+    dataset.decoded.update(decoded)
     problems, counts = list(dataset.problems), {}
     for name, records in dataset.splits.items():
         found = Counter(annotation["category_id"] for record in records for annotation in record["annotations"])
@@ -72,7 +76,12 @@ def check_dataset(dataset: Dataset, *, short_side: int, max_size: int, splits: C
         if found and all(max(a["bbox"]) <= 2 for record in records for a in record["annotations"]):
             message = f"{records[0]['file_name']} and all others: the boxes are fractions of the image. Give pixels."
             problems.append(Problem(Kind.BAD_LABELS, message, name))
-    problems += [*_class_problems(dataset.classes, counts), *_duplicates(dataset, digests)]
+    problems += [
+        *empty_classes,
+        *_untrained_splits(dataset),
+        *_class_problems(dataset.classes, counts),
+        *_duplicates(dataset, decoded),
+    ]
     return Report(dataset.classes, counts, problems)
 
 
@@ -91,6 +100,21 @@ def _record_problems(record: dict, classes: list[str], short_side: int, max_size
         seen.add(box)
 
 
+def _classes_without_boxes(dataset: Dataset) -> list[Problem]:
+    used = {a["category_id"] for records in dataset.splits.values() for r in records for a in r["annotations"]}
+    names = [name for index, name in enumerate(dataset.classes) if index not in used]
+    return [Problem(Kind.CLASSES, f"{name!r} has no boxes in any split") for name in names]
+
+
+def _untrained_splits(dataset: Dataset) -> Iterator[Problem]:
+    """Labelled images beside the training split, which a user may expect to be trained on."""
+    training = [name for name in dataset.splits if role(name) in TRAINING]
+    for name, records in dataset.splits.items():
+        if training and records and not role(name) and not any(dataset.lies_within(name, t) for t in training):
+            message = f"{records[0]['file_name']} and the rest of the split '{name}' ({len(records):,} images)"
+            yield Problem(Kind.UNUSED, f"{message}: are outside '{training[0]}', so not trained on")
+
+
 def _class_problems(classes: list[str], counts: dict[str, dict]) -> Iterator[Problem]:
     spellings = defaultdict(list)
     for name in classes:
@@ -100,7 +124,7 @@ def _class_problems(classes: list[str], counts: dict[str, dict]) -> Iterator[Pro
             yield Problem(
                 Kind.CLASSES, f"{' and '.join(map(repr, names))} are separate classes; rename if they are one"
             )
-    training = [split for name, split in counts.items() if role(name) in ("train", "trainval")]
+    training = [split for name, split in counts.items() if role(name) in TRAINING]
     learnt = {name for split in training for name in split["boxes_per_class"]}
     for split_name, split in counts.items() if training else ():
         for name in split["boxes_per_class"]:
@@ -108,15 +132,21 @@ def _class_problems(classes: list[str], counts: dict[str, dict]) -> Iterator[Pro
                 yield Problem(Kind.CLASSES, f"{name!r} has no boxes in the training split", split_name)
 
 
-def _duplicates(dataset: Dataset, digests: dict[str, str]) -> Iterator[Problem]:
-    """Equal files in two splits. A trainval split is meant to repeat train and val."""
-    first: dict[str, dict[str, str]] = defaultdict(dict)
-    for name, records in dataset.splits.items():
-        for image in (record["file_name"] for record in records if record["file_name"] in digests):
-            copies = first[digests[image]]
-            copies.setdefault(name, image)
-            for other, copy in copies.items():
-                roles = {role(name), role(other)}
-                if other != name and not (copy == image and "trainval" in roles and "test" not in roles):
-                    yield Problem(Kind.DUPLICATE, f"{image}: the same as {copy} in {other}", name)
-                    break
+def _duplicates(dataset: Dataset, decoded: dict[str, bytes]) -> Iterator[Problem]:
+    """Near-duplicates in two splits. A split is never validated on one that it contains, as trainval contains val."""
+    if len(dataset.splits) < 2:
+        return
+    places = [(name, r) for name, records in dataset.splits.items() for r in records if r["file_name"] in decoded]
+    prints = fingerprints([record for _, record in places], decoded, with_boxes=False)
+    groups = group_scenes(prints, [record["file_name"] for _, record in places]).tolist()
+    pairs = permutations(dataset.splits, 2)
+    nested = {pair for pair in pairs if dataset.lies_within(*pair) and "test" not in map(role, pair)}
+    first: dict[int, dict[str, str]] = defaultdict(dict)  # The first image of each group, in each split.
+    for group, (name, record) in zip(groups, places, strict=True):
+        image = record["file_name"]
+        first[group].setdefault(name, image)
+        for other, copy in first[group].items():
+            if other != name and not {(name, other), (other, name)} & nested:
+                likeness = "the same as" if decoded[image][DIGEST] == decoded[copy][DIGEST] else "a near-duplicate of"
+                yield Problem(Kind.DUPLICATE, f"{image}: {likeness} {copy} in {other}", name)
+                break

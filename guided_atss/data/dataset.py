@@ -5,15 +5,28 @@ import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import count
+from itertools import compress, count
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from ..utils.console import logger
 from ..utils.errors import UserError, did_you_mean
+from .decoding import decode_all
+from .fingerprints import fingerprints
 from .formats.detect import read_path
 from .formats.labels import Split
+from .holdout import History, hold_out, unseen
 from .problems import Kind, Problem, raise_errors
-from .splits import hold_out, in_order, role
+from .splits import SCORING, in_order, role
+
+
+class Sides(NamedTuple):
+    train: list[dict]
+    val: list[dict]
+    set_aside: bool  # Whether ``val`` was drawn from the training split.
+    notes: list[str]  # For the user.
 
 
 @dataclass
@@ -22,11 +35,13 @@ class Dataset:
     category_ids: list  # The user's id of each class.
     splits: dict[str, list[dict]] = field(repr=False)
     problems: list[Problem] = field(default_factory=list, repr=False)
+    registered: bool = False  # Then the user has named each split.
+    decoded: dict[str, bytes] = field(default_factory=dict, repr=False, compare=False)  # See ``decode_all``.
 
     def split_name(self, name: str | None = None) -> str:
         """The stored name for ``name``, where "val" also finds "valid"; for None, that of the split to score."""
         if name is None:
-            return self._with_role("val") or self._with_role("test") or self._only(list(self.splits), "to score")
+            return self._with_role("val") or self._with_role("test") or self._only(self._in_use(), "to score")
         if found := name if name in self.splits else self._with_role(name.lower()):
             return found
         raise UserError(f"No split '{name}': the data has {', '.join(self.splits)}.{did_you_mean(name, self.splits)}")
@@ -42,37 +57,61 @@ class Dataset:
     def training_split_names(self, train: str | None = None, val: str | None = None) -> list[str]:
         """The stored splits that ``training_splits`` draws on: the training one, then any validation one."""
         val = val and self.split_name(val)
-        if not (train := train or self._with_role("train") or self._with_role("trainval")):
-            unnamed = [name for name in self.splits if not role(name) and name != val]
-            train = self._only(unnamed or list(self.splits), "to train on")
+        if not train:
+            choices = [name for name in self.splits if not role(name) and name != val]
+            if named := self._with_role("train") or self._with_role("trainval"):
+                # With no split for scoring, "train" may be a class like "bus" and "car".
+                doubtful = not any(role(name) in SCORING for name in self.splits)
+                choices = [named, *(name for name in choices if doubtful and not self.lies_within(name, named))]
+            train = self._only(choices or self._in_use(), "to train on")
         train = self.split_name(train)
         if not val and role(train) != "trainval":
             val = self._with_role("val")
-            if val and self.splits[val] and self._files(val) <= self._files(train):
+            if val and self.lies_within(val, train):
                 val = None
         return [train, val] if val else [train]
 
     def training_splits(self, train: str | None = None, val: str | None = None) -> tuple[list[dict], list[dict]]:
-        """Training and validation records that share no image. Lacking the second, a seeded part is set aside."""
-        train, *vals = self.training_split_names(train, val)
-        for name in train, *vals:
-            if not any(record["annotations"] for record in self.split(name)):
+        """Training and validation records that share no image. Lacking the second, a part of the first is set aside."""
+        sides = self.sides(train, val, History())
+        for note in sides.notes:
+            logger.warning("%s", note)
+        return sides.train, sides.val
+
+    def sides(self, train: str | None, val: str | None, history: History) -> Sides:
+        """``training_splits`` for a model with this history. A ``val`` that is asked for by name stays whole."""
+        whole = bool(val) or self.registered
+        train, *vals = names = self.training_split_names(train, val)
+        for name in names:
+            if not _has_boxes(self.split(name)):
                 raise UserError(f"The split '{name}' has no boxes. Check that its labels are in the data folder.")
         records = self.splits[train]
-        if vals:
-            if shared := self._files(train) & self._files(vals[0]):
-                raise UserError(
-                    f"The splits '{train}' and '{vals[0]}' share {len(shared):,} images, such as {min(shared)}, "
-                    "so scores would flatter. Choose a validation split that training does not see."
-                )
-            return records, self.splits[vals[0]]
-        kept, held = hold_out(records)
-        if not any(record["annotations"] for record in held):
-            raise UserError(f"The split '{train}' has one labelled photo. Label more, so that some can validate.")
-        logger.warning(
-            "No separate validation split: %d of the %d images of '%s' are set aside.", len(held), len(records), train
-        )
-        return kept, held
+        if not vals:
+            return self._set_aside(train, history, "No separate validation split")
+        [val] = vals
+        if shared := self._files(train) & self._files(val):
+            raise UserError(
+                f"The splits '{train}' and '{val}' share {len(shared):,} images, such as {min(shared)}, "
+                "so scores would flatter. Choose a validation split that training does not see."
+            )
+        scored = self.splits[val]
+        if whole:
+            return Sides(records, scored, False, [])
+        known = history.extended(self.fingerprints(records))
+        fresh = list(compress(scored, unseen(scored, self.fingerprints(scored), known, whole_scenes=False)))
+        if not _has_boxes(fresh):
+            return self._set_aside(train, history, f"'{val}' holds only copies of training images")
+        note = f"{len(scored) - len(fresh)} of the {len(scored)} images of '{val}' are copies of training images"
+        notes = [f"{note}, and are left out. --val-split {val} keeps them."] if len(fresh) < len(scored) else []
+        return Sides(records, fresh, False, notes)
+
+    def fingerprints(self, records: list[dict]) -> np.ndarray:
+        self.decoded.update(decode_all(r["file_name"] for r in records if r["file_name"] not in self.decoded)[0])
+        return fingerprints(records, self.decoded)
+
+    def lies_within(self, name: str, other: str) -> bool:
+        """Whether a split has images, and another lists all of the same files."""
+        return 0 < len(self.splits[name]) <= len(self.splits[other]) and self._files(name) <= self._files(other)
 
     def with_classes(self, names: list[str]) -> "Dataset":
         """The same data, numbered by another list of classes, such as a checkpoint's."""
@@ -107,18 +146,47 @@ class Dataset:
         problems = [problem for problem in self.problems if problem.image not in images]
         return replace(self, splits=splits, problems=problems + [Problem(Kind.SKIPPED, i) for i in sorted(images)])
 
+    def _set_aside(self, name: str, history: History, reason: str) -> Sides:
+        records = self.splits[name]
+        chosen, fixed_camera = hold_out(records, self.fingerprints(records), history)
+        kept, held = list(compress(records, ~chosen)), list(compress(records, chosen))
+        if not _has_boxes(held):
+            if sum(bool(record["annotations"]) for record in records) == 1:
+                raise UserError(f"The split '{name}' has one labelled photo. Label more, so that some can validate.")
+            cause = "were trained on before, or are" if len(history.trained) else "are"
+            raise UserError(
+                f"{reason}, and the labelled photos of '{name}' {cause} near-duplicates of each other, so none can "
+                "validate. Add photos of other scenes, or put some in a folder 'val' and give --val-split val."
+            )
+        notes = [f"{reason}: {len(held)} of the {len(records)} images of '{name}' are set aside."]
+        if fixed_camera:
+            notes.append("Nearly all photos show one scene, so the scores hold for that scene only.")
+        return Sides(kept, held, True, notes)
+
     def _files(self, name: str) -> set[str]:
         return {record["file_name"] for record in self.splits[name]}
 
+    def _in_use(self) -> list[str]:
+        """All splits but the empty ones for scoring. One that an error has emptied stays, so that the error is told."""
+        broken = {problem.split for problem in self.problems if problem.kind.severity == "error"}
+        names = [
+            name for name, records in self.splits.items() if records or name in broken or role(name) not in SCORING
+        ]
+        return names or list(self.splits)
+
     def _with_role(self, wanted: str) -> str | None:
-        names = [wanted] if wanted in self.splits else [name for name in self.splits if role(name) == wanted]
-        return self._only(names, f"as '{wanted}'") if names else None
+        names = [name for name in self._in_use() if role(name) == wanted]
+        return self._only([wanted] if wanted in names else names, f"as '{wanted}'") if names else None
 
     @staticmethod
     def _only(names: list[str], purpose: str) -> str:
         if len(names) > 1:
             raise UserError(f"Name the split {purpose}: {' or '.join(names)}.")
         return names[0]
+
+
+def _has_boxes(records: list[dict]) -> bool:
+    return any(record["annotations"] for record in records)
 
 
 @contextmanager
@@ -143,7 +211,7 @@ def load_dataset(source: str | Path) -> Dataset:
         raise UserError(f"{source}: no such folder or file. Check the path.")
     from .formats.registered import read_registered
 
-    return _assemble([read_registered(name.strip()) for name in source.split(",")], [])
+    return replace(_assemble([read_registered(name.strip()) for name in source.split(",")], []), registered=True)
 
 
 def _assemble(parts: list[Split], problems: list[Problem]) -> Dataset:
@@ -158,6 +226,8 @@ def _assemble(parts: list[Split], problems: list[Problem]) -> Dataset:
             if declared.setdefault(name, source_id) != source_id:
                 split.note(Kind.CLASSES, f"{name!r} has the id {source_id} here; results use {declared[name]}")
         problems += split.problems
+        if not split.records and not split.problems:
+            problems.append(Problem(Kind.EMPTY, ", ".join([split.name, *split.files])))
 
     annotations = [a for split in splits.values() for record in split.records for a in record["annotations"]]
     classes = [*declared, *sorted({annotation["category_id"] for annotation in annotations} - declared.keys())]
@@ -169,7 +239,7 @@ def _assemble(parts: list[Split], problems: list[Problem]) -> Dataset:
         for position, record in enumerate(split.records, 1):
             record["image_id"] = record["source_id"] if own else position
     records = {name: split.records for name, split in splits.items()}
-    return Dataset(classes, _distinct_ids(classes, declared), records, problems)
+    return Dataset(classes, _distinct_ids(classes, declared), records, list(dict.fromkeys(problems)))
 
 
 def _distinct_ids(names: list[str], known: dict) -> list:

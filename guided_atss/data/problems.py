@@ -16,6 +16,7 @@ class Kind(Enum):
     BAD_IMAGE = "error", "images that cannot be used"
     BAD_BOX = "error", "boxes with swapped corners or no finite value; correct or delete them"
     WRONG_SIZE = "error", "images of another size than their labels state; restore the originals or export again"
+    UNFINISHED = "error", "folders where most images have no label file; remove them, or give each an empty one"
     CLIPPED = "warning", "boxes clipped to the image"
     DROPPED = "warning", "boxes dropped, having no area inside the image"
     MASK_DROPPED = "warning", "malformed masks dropped; their boxes are kept"
@@ -23,11 +24,13 @@ class Kind(Enum):
     EXIF = "warning", "photos with an EXIF rotation; the boxes are taken to be on the upright picture"
     UNLABELLED = "warning", "images with no label file, used as background; remove them if they show objects"
     UNUSED = "warning", "files not used"
+    EMPTY = "warning", "splits with no images, which count as absent"
+    LVIS = "warning", "LVIS's lists of absent and partly labelled classes are not used: scores are by COCO's rules"
     SKIPPED = "warning", "images skipped on request"
     CLASSES = "warning", "doubts about the classes"
     TOO_SMALL = "warning", "objects that may hold no anchor centre at this image size; a larger size helps"
-    REPEATED = "warning", "boxes that repeat another exactly"
-    DUPLICATE = "warning", "images that are also in another split, which flatters scores"
+    REPEATED = "warning", "boxes, counted once, that repeat another exactly"
+    DUPLICATE = "warning", "images with a copy or a near-duplicate in another split"
 
     def __init__(self, severity: str, heading: str) -> None:
         self.severity, self.heading = severity, heading
@@ -59,6 +62,12 @@ def describe(problems: Iterable[Problem], examples: int = 3) -> list[str]:
     return [printable(line) for line in lines]
 
 
+class DataError(UserError):
+    problems: list[Problem]
+
+
 def raise_errors(problems: Iterable[Problem]) -> None:
     if errors := [problem for problem in problems if problem.kind.severity == "error"]:
-        raise UserError("\n".join(["The data needs fixing.", *describe(errors, examples=10)]))
+        error = DataError("\n".join(["The data needs fixing.", *describe(errors, examples=10)]))
+        error.problems = errors
+        raise error

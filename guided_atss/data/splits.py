@@ -1,11 +1,10 @@
-"""What the names of splits mean, and how a validation split is set aside."""
+"""What the names of splits mean."""
 
-import os
-import random
 import re
 
 DEFAULT = "default"  # The split of files whose path names none.
-HELD_OUT_SHARE = 0.1
+SCORING = ("val", "test")
+TRAINING = ("train", "trainval")
 
 _WORD = re.compile(
     r"(?<![a-z])(?:(?P<trainval>train[-_]?val)|(?P<train>train(?:ing)?)"
@@ -19,6 +18,11 @@ def role(name: str) -> str | None:
     return words[-1].lastgroup if words else None
 
 
+def is_split_name(name: str) -> bool:
+    """True for "Train" and "val2017", but not for "train_station"."""
+    return bool(_WORD.fullmatch(name.lower()))
+
+
 def split_in(path: str) -> str:
     """The split that a path names: its outermost part that is a split's name, else the last such word in it."""
     words = list(_WORD.finditer(path := path.lower()))
@@ -28,18 +32,3 @@ def split_in(path: str) -> str:
 
 def in_order(names: list[str]) -> list[str]:
     return sorted(names, key=lambda name: (["train", "trainval", None, "val", "test"].index(role(name)), name))
-
-
-def hold_out(records: list[dict]) -> tuple[list[dict], list[dict]]:
-    """Parts records into training and validation, the same way on every run and machine."""
-
-    def photo(record: dict) -> str:  # Roboflow's augmented copies, NAME.rf.HASH.jpg, must stay together.
-        return os.path.basename(record["file_name"]).partition(".rf.")[0]
-
-    labelled = {photo(record) for record in records if record["annotations"]}
-    background = {photo(record) for record in records} - labelled
-    generator = random.Random(0)
-    held = set()
-    for photos, at_least in (labelled, len(labelled) > 1), (background, 0):
-        held.update(generator.sample(sorted(photos), max(at_least, round(HELD_OUT_SHARE * len(photos)))))
-    return [r for r in records if photo(r) not in held], [r for r in records if photo(r) in held]

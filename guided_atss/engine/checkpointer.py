@@ -44,7 +44,7 @@ class Checkpointer(DetectionCheckpointer):
             weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.model.state_dict().items()}
         if spoilt := [name for name, _ in self.model.named_parameters() if not weights[name].isfinite().all()]:
             raise Diverged(f"{spoilt[0]} is not finite after step {trainer.steps_done}, so {path} was not written.")
-        training = storable(training | {"validation": trainer.data.validation_digest})
+        training = storable(training | trainer.data.state_dict())
         refuse_to_replace(path, is_checkpoint)
         Checkpoint(trainer.detector.spec, weights, training).save(path)
 

@@ -79,7 +79,7 @@ def _load_data(cfg: DictConfig, settings: DataSettings) -> TrainingData:
     needs_proposals = cfg.model.get("proposal_generator", {}) is None and not loader_node(cfg, "train")
     data = TrainingData.load(settings, needs_proposals)
     for name in dataset_names(cfg, "train")[1:]:
-        data.train = data.train + TrainingData.load(dataclasses.replace(settings, train_split=name), False).train
+        data.also_train_on(TrainingData.load(dataclasses.replace(settings, train_split=name), False).train)
     return data
 
 

@@ -122,7 +122,9 @@ class Trainer(LazyConfigTrainer):
             if resume and folder.resume_point:
                 self._resume(folder.resume_point)
             elif source:
-                load_pretrained(self.model, self.detector.spec, source)
+                trained = load_pretrained(self.model, self.detector.spec, source)
+                if trained and self.data.follow(trained.training, resume=False):
+                    self._plan_run()
                 if self._trainer.average is not None:
                     self._trainer.average.restart()
             comm.synchronize()
@@ -346,7 +348,10 @@ class Trainer(LazyConfigTrainer):
         checkpoint = Checkpoint.load(path)
         if checkpoint.spec.classes != self.data.classes:
             raise UserError(f"{path} has other classes than the data. Fine-tune it with train.init_checkpoint instead.")
-        if checkpoint.spec.pixel_rule != self.setup.spec.pixel_rule:
+        if (
+            self.data.follow(checkpoint.training, resume=True)
+            or checkpoint.spec.pixel_rule != self.setup.spec.pixel_rule
+        ):
             self.setup.spec.pixel_rule = checkpoint.spec.pixel_rule
             self._plan_run()
         recipe = self._recipe()

@@ -1,46 +1,122 @@
 """A user's data, checked and ready for a model."""
 
-import hashlib
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping
+from typing import Any
 
+import torch
 from detectron2.utils import comm
 
 from ..config.settings import DataSettings
 from ..data.check import check_dataset
 from ..data.dataset import Dataset, load_dataset
+from ..data.holdout import History, assume_history, labels_digest, recover_history
 from ..data.proposals import with_proposals
 from ..utils.console import logger
 from ..utils.errors import UserError
 
 
-@dataclass
 class TrainingData:
-    classes: list[str]
-    category_ids: list
+    """The records to train and validate on, and the history that a checkpoint keeps of them."""
+
     train: list[dict]
     val: list[dict]
     validation_digest: str
-    val_name: str = "val"  # the stored split's, where there is one
+    _history: History
+
+    def __init__(self, dataset: Dataset, names: list[str], settings: DataSettings) -> None:
+        self.classes, self.category_ids = dataset.classes, dataset.category_ids
+        self._dataset, self._names, self._settings = dataset, names, settings
+        self.val_name = names[1] if names[1:] else "val"
+        self._more: list[dict] = []
+        self._notes: list[str] = []
+        self._divide(History(), settings.val_split)
 
     @classmethod
     def load(cls, data: DataSettings, needs_proposals: bool) -> "TrainingData":
         dataset = open_dataset(data)
         names = dataset.training_split_names(data.train_split, data.val_split)
-        dataset = checked(dataset, names, data, needs_proposals)
-        train, val = dataset.training_splits(names[0], names[1] if len(names) > 1 else None)
-        if not data.keep_empty:
+        unused = [
+            f"'{name}' ({len(records):,} images)"
+            for name, records in dataset.splits.items()
+            if records and not any(dataset.lies_within(name, used) or dataset.lies_within(used, name) for used in names)
+        ]
+        if unused:
+            logger.info(f"Neither trained nor validated on: {', '.join(unused)}.")
+        return cls(checked(dataset, names, data, needs_proposals), names, data)
+
+    def also_train_on(self, records: list[dict]) -> None:
+        self._more += records
+        self.train = self.train + records
+        self._history = self._history.extended(self._dataset.fingerprints(records))
+
+    def follow(self, training: Mapping[str, Any], resume: bool) -> bool:
+        """Never validate on what the checkpoint with this ``training`` state has seen. True if that moves any image."""
+        val_split, history = self._settings.val_split, History.stored_in(training)
+        if history is None and "validation" in training:
+            if self._names[1:] and labels_digest(self._dataset.splits[self._names[1]]) == training["validation"]:
+                val_split = self._names[1]
+            elif self._set_aside:
+                history = self._recovered(training, resume)
+        if history is None and val_split == self._settings.val_split:
+            return False
+        before = self.validation_digest, len(self.train)
+        self._divide(history or History(), val_split)
+        return before != (self.validation_digest, len(self.train))
+
+    def state_dict(self) -> dict[str, Any]:
+        trained, held = map(torch.from_numpy, (self._history.trained, self._history.held))
+        return {"validation": self.validation_digest, "trained_on": trained, "held_out": held}
+
+    def _divide(self, history: History, val_split: str | None) -> None:
+        dataset = self._dataset
+        train, val, self._set_aside, notes = dataset.sides(self._names[0], val_split, history)
+        for note in notes:
+            if note not in self._notes:
+                logger.warning(note)
+        self._notes = notes
+        if not self._settings.keep_empty:
             train = [record for record in train if any(not a["iscrowd"] for a in record["annotations"])]
-        for record in train + val if data.masks else ():
-            if not all(a.get("segmentation") for a in record["annotations"]):
-                raise UserError(f"{record['file_name']}: an object has no mask, and this config trains masks.")
-        return cls(dataset.classes, dataset.category_ids, train, val, digest(val), *names[1:])
+        if self._settings.masks:
+            _require_masks(train + val)
+        self.train, self.val = without_repeats(train) + self._more, without_repeats(val)
+        self.validation_digest = labels_digest(val)
+        held = dataset.fingerprints(val if self._set_aside else [])
+        self._history = history.extended(dataset.fingerprints(self.train), held)
+
+    def _recovered(self, training: Mapping[str, Any], resume: bool) -> History | None:
+        records = self._dataset.splits[self._names[0]]
+        prints = self._dataset.fingerprints(records)
+        if history := recover_history(records, prints, training):
+            return history
+        if not resume:
+            logger.warning("These weights do not record their training images. Any that validate here will flatter.")
+        elif not (history := assume_history(records, prints, training)):
+            raise UserError(
+                "The photos have changed, and this run does not record which it trained on, so its scores would "
+                "flatter. Restore them, or put photos that it has not seen in a folder 'val'."
+            )
+        return history
 
 
-def digest(records: list[dict]) -> str:
-    """Of the images' names and boxes, wherever the folder lies."""
-    content = [(Path(r["file_name"]).name, [[*map(float, a["bbox"])] for a in r["annotations"]]) for r in records]
-    return hashlib.sha256(repr(sorted(content)).encode()).hexdigest()
+def _require_masks(records: list[dict]) -> None:
+    for record in records:
+        if not all(a.get("segmentation") for a in record["annotations"]):
+            raise UserError(
+                f"{record['file_name']}: an object has no mask, and this config trains masks. "
+                "Label every object with a polygon, in COCO or YOLO format, or choose a config for boxes."
+            )
+
+
+def without_repeats(records: list[dict]) -> list[dict]:
+    """An object that is labelled twice over counts once, since no detector may find it twice."""
+
+    def once(record: dict) -> dict:
+        annotations = record["annotations"]
+        if len({tuple(a["bbox"]) for a in annotations}) == len(annotations):
+            return record
+        return record | {"annotations": [a for index, a in enumerate(annotations) if a not in annotations[:index]]}
+
+    return list(map(once, records))
 
 
 def open_dataset(data: DataSettings) -> Dataset:

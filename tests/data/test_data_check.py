@@ -1,12 +1,16 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
-from label_files import PHOTOS, kinds, photo, voc_text, write, write_coco, write_voc, write_yolo
+from label_files import PHOTOS, coco_document, kinds, photo, voc_text, write, write_coco, write_voc, write_yolo
 from PIL import Image
 
+from guided_atss.cli import main
 from guided_atss.data import decoding
 from guided_atss.data.check import check_dataset, contact_sheet
 from guided_atss.data.dataset import load_dataset
@@ -153,3 +157,28 @@ def test_the_contact_sheet_draws_boxes_where_they_are(data):
     picture = np.argwhere((pixels == 128).all(-1) & np.roll((pixels == 128).all(-1), -100, 1))
     drawn = np.argwhere(np.ptp(pixels, axis=-1) > 100) - picture.min(0)
     assert tuple(drawn.max(0)) == (36 * 6, 48 * 6) and drawn.min(0)[1] == 16 * 6
+
+
+@pytest.mark.parametrize("writer", [write_coco, write_yolo])
+def test_merged_and_empty_classes_are_named(data, writer):
+    summary = check(writer(data, classes=["cat", "dog", "owl", "cat"])).summary()
+    assert "are both named 'cat', and count as one class" in summary and "'owl' has no boxes in any split" in summary
+
+
+@pytest.mark.parametrize("spoil, kind", [("*.jpg", "bad_image"), ("*", "bad_labels")])
+def test_json_is_printed_when_no_image_can_be_kept(data, capsys, spoil, kind):
+    for path in write_coco(data).glob(spoil):
+        path.write_bytes(b"[]")
+    with pytest.raises(SystemExit, match="error"):
+        main(["check", str(data), "--json"])
+    report = json.loads(capsys.readouterr().out)
+    assert report["splits"] == {} and [problem["kind"] for problem in report["problems"]] == [kind]
+
+
+def test_an_ascii_locale_reads_other_letters(data):
+    write_coco(data / "été/train", {"猫": PHOTOS["a"]})
+    write_coco(data / "été/val", {"cafe\u0301": PHOTOS["b"]}, document=coco_document({"café": PHOTOS["b"]}))
+    locale = dict(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    command = [sys.executable, "-m", "guided_atss", "check", data / "été", "--json", "--sheet", data / "é.jpg"]
+    report = json.loads(subprocess.check_output(command, env=os.environ | locale, cwd=Path(__file__).parents[2]))
+    assert [split["boxes"] for split in report["splits"].values()] == [2, 1] and not report["problems"]

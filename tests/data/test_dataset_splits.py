@@ -29,6 +29,7 @@ def test_default_splits(val):
 
 def test_the_split_to_score():
     assert names(dataset_of(train="a", test="b").split(None)) == "b"
+    assert names(dataset_of(train="a", val="", test="b").split(None)) == "b"
     assert names(dataset_of(default="a").split(None)) == "a"
     with pytest.raises(UserError, match="val2014 or val2017"):
         dataset_of(val2014="a", val2017="b").split(None)
@@ -43,27 +44,31 @@ def test_overlapping_splits_are_refused():
         dataset_of(train="abc", val="cd").training_splits(None, None)
 
 
+MANY = [f"{number:03}" for number in range(300)]
+
+
 @pytest.mark.parametrize(
     "splits, train",
     [
-        (dict(default="abcdefghij"), None),
-        (dict(train="abcdefghij", test="z"), None),
-        (dict(train="abcdefghij", val="abcdefghij"), None),
-        (dict(train="abcde", val="fghij", trainval="abcdefghij", test="z"), "trainval"),
+        (dict(default=MANY), None),
+        (dict(train=MANY, test="z"), None),
+        (dict(train=MANY, val=MANY), None),
+        (dict(train=MANY, val=""), None),
+        (dict(train=MANY[:200], val=MANY[200:], trainval=MANY, test="z"), "trainval"),
     ],
 )
-def test_without_a_validation_split_a_seeded_one_is_set_aside(splits, train, monkeypatch):
-    said = []
-    monkeypatch.setattr("guided_atss.data.dataset.logger.warning", lambda text, *values: said.append(text % values))
+def test_without_a_validation_split_a_tenth_is_set_aside(splits, train, caplog):
     kept, held = dataset_of(**splits).training_splits(train, None)
-    assert len(held) == 1 and sorted(names(kept + held)) == list("abcdefghij")
-    assert "1 of the 10 images" in said[0]
-    assert dataset_of(**{name: value[::-1] for name, value in splits.items()}).training_splits(train, None)[1] == held
+    assert 15 < len(held) < 45 and sorted(names([record]) for record in kept + held) == MANY
+    assert f"{len(held)} of the 300 images" in caplog.text
+    backwards = dataset_of(**{name: value[::-1] for name, value in splits.items()})
+    assert backwards.training_splits(train, None)[1] == held[::-1]
 
 
 def test_augmented_copies_are_set_aside_together():
-    _, held = dataset_of(train=[f"{name}.rf.{copy}" for name in "abcde" for copy in range(3)]).training_splits()
-    assert len(held) == 3 and len({record["file_name"][0] for record in held}) == 1
+    sides = dataset_of(train=[f"{name}.rf.{copy}" for name in MANY for copy in range(3)]).training_splits()
+    kept, held = ({record["file_name"][:3] for record in side} for side in sides)
+    assert 15 < len(held) < 45 and not kept & held
 
 
 def test_too_little_to_train_on(tmp_path):

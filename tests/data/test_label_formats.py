@@ -19,6 +19,7 @@ from label_files import (
     voc_text,
     write,
     write_coco,
+    write_photos,
     write_voc,
     write_yolo,
 )
@@ -26,6 +27,7 @@ from PIL import Image
 
 from guided_atss.data.dataset import load_dataset
 from guided_atss.data.images import read_image
+from guided_atss.data.problems import Kind
 from guided_atss.utils.errors import UserError
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=25)
@@ -124,8 +126,8 @@ def test_a_legacy_encoding_is_refused_by_cause(tmp_path, writer):
 @pytest.mark.parametrize("writer", WRITERS)
 def test_clipped_and_dropped_boxes_are_counted(tmp_path, writer):
     labels = [("cat", 50, 10, 70, 20), ("cat", 66, 10, 70, 20), ("dog", 10, 10, 10, 20)]
-    if writer is write_voc:  # Equal minimum and maximum, as in BCCD.
-        labels[2] = ("dog", 9, 10, 10, 20)
+    if writer is write_voc:  # Its whole numbers name pixels, so only fractions can give no width.
+        labels[2] = ("dog", 9.5, 10, 10.5, 20)
     dataset = load_dataset(writer(tmp_path, {"a": labels}))
     assert boxes_of(dataset) == {"a": [("cat", 50, 10, 64, 20)]}
     assert kinds(dataset) == ["CLIPPED", "DROPPED", "DROPPED"]
@@ -264,6 +266,7 @@ def test_a_label_file_past_its_limit_is_refused(tmp_path, writer, name, mib):
 def test_yolo_polygons_and_keypoints_give_boxes(tmp_path):
     write(write_yolo(tmp_path, {"a": []}) / "a.txt", "1.0 0.25 0.25 0.5 0.25 0.5 0.75")
     assert boxes_of(load_dataset(tmp_path)) == {"a": [("dog", 16, 12, 32, 36)]}
+    assert load_dataset(tmp_path).split()[0]["annotations"][0]["segmentation"] == [[16, 12, 32, 12, 32, 36]]
     write(tmp_path / "data.yaml", "names: [cat, dog]\nkpt_shape: [1, 2]")
     assert boxes_of(load_dataset(tmp_path)) == {"a": [("dog", 0, 6, 32, 18)]}
 
@@ -294,3 +297,86 @@ def test_an_empty_class_list_is_refused(tmp_path):
     write(write_yolo(tmp_path) / "classes.txt", "")
     with pytest.raises(UserError, match=r"classes\.txt: is empty"):
         load_dataset(tmp_path)
+
+
+@pytest.mark.parametrize("first_pixel, expected", [(1, (9, 9, 10, 10)), (0, (10, 10, 11, 11))])
+def test_a_voc_box_of_one_pixel_is_kept(tmp_path, first_pixel, expected):
+    labels = [("cat", 10, 10, 10, 10), ("dog", first_pixel, 5, 9, 9)]
+    write(write_voc(tmp_path, {"a": []}) / "a.xml", voc_text(labels, first_pixel=0))
+    assert boxes_of(load_dataset(tmp_path))["a"][0] == ("cat", *expected)
+
+
+@pytest.mark.parametrize(
+    "degrees, expected", [(90, [70, 10, 90, 110]), (180, [30, 50, 130, 70]), (-45, [37.574, 17.574, 122.426, 102.426])]
+)
+def test_a_turned_box_of_cvat_gives_its_bounds(tmp_path, degrees, expected):
+    document = coco_document({"a": [("cat", 30, 50, 130, 70)]})
+    document["images"][0].update(width=200, height=200)
+    document["annotations"][0]["attributes"] = dict(occluded=False, rotation=degrees)
+    photo(write_coco(tmp_path, {}, document=document) / "a.jpg", size=(200, 200))
+    assert load_dataset(tmp_path).split()[0]["annotations"][0]["bbox"] == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_run_length_mask_gives_its_box(tmp_path):
+    from pycocotools import mask as masks
+
+    pixels = np.zeros((HEIGHT, WIDTH), np.uint8, order="F")
+    pixels[5:9, 10:12] = 1
+    packed = masks.encode(pixels)["counts"].decode()
+    document = coco_document({"a": [("cat", 0, 0, 1, 1)] * 2})
+    plain = [10 * HEIGHT + 5, 4, HEIGHT - 4, 4, (WIDTH - 11) * HEIGHT - 9]
+    for row, counts in zip(document["annotations"], (packed, plain), strict=True):
+        row.update(segmentation=dict(size=[HEIGHT, WIDTH], counts=counts))
+        del row["bbox"]
+    assert boxes_of(load_dataset(write_coco(tmp_path, {"a": []}, document=document))) == {
+        "a": [("cat", 10, 5, 12, 9)] * 2
+    }
+
+
+def test_panoptic_coco_gives_its_things(tmp_path):
+    document = coco_document({"a": [("cat", 4, 6, 20, 30), ("sky", 0, 0, 64, 9)]}, ["cat", "sky"])
+    for category in document["categories"]:
+        category["isthing"] = int(category["name"] == "cat")
+    segments = [{key: row[key] for key in ("id", "category_id", "bbox")} for row in document["annotations"]]
+    document["annotations"] = [dict(image_id=0, file_name="a.png", segments_info=segments)]
+    write(tmp_path / "annotations/panoptic_val.json", json.dumps(document))
+    photo(tmp_path / "annotations/panoptic_val/a.png")
+    photo(tmp_path / "val/a.jpg")
+    dataset = load_dataset(tmp_path)
+    assert dataset.classes == ["cat"] and boxes_of(dataset) == {"a": [("cat", 4, 6, 20, 30)]} and not dataset.problems
+
+
+def test_lvis_is_said_to_be_scored_as_coco(tmp_path):
+    document = coco_document()
+    for row in document["images"]:
+        row.update(coco_url=f"http://host.example/train2017/{row.pop('file_name')}", neg_category_ids=[1])
+    write_photos(tmp_path / "train2017")
+    write(tmp_path / "lvis_v1_val.json", json.dumps(document))
+    dataset = load_dataset(tmp_path)
+    assert boxes_of(dataset) == PHOTOS and kinds(dataset) == ["LVIS"] and "COCO's rules" in Kind.LVIS.heading
+
+
+@pytest.mark.parametrize(
+    "text, expected",
+    [
+        ("0 .5 .5 .25 .25 .45 .45 .55 .55", (24, 18, 40, 30)),
+        ("0 .5 .5 .25 .25 .45 .45 0 0", (24, 18, 40, 30)),  # A point that is not visible.
+        ("0 .5 .5 .25 .25 .45 .45 2", (24, 18, 40, 30)),
+        ("0 .5 .5 .25 .25 .9 .45 2 0 0 0", (24, 18, 40, 30)),
+        ("0 .5 .5 .625 .5 .625 .625 .5 .625", (32, 24, 40, 30)),  # A rectangle.
+        ("0 .5 .5 .25 .25 .45 .45\n0 .5 .5 .25 .25 .45 .45 .55 .55", (16, 12, 32, 24)),  # Keypoints have one length.
+        ("0 .5 .5 .5 .625 .625 .5", None),
+        ("0 .5 .5 .25 .25 .45 .45\n0 .5 .5 .25 .25 .9 .9", None),
+    ],
+)
+def test_long_yolo_rows_with_no_kpt_shape(tmp_path, text, expected):
+    write(write_yolo(tmp_path, {"a": []}) / "a.txt", text)
+    if expected:
+        assert boxes_of(load_dataset(tmp_path))["a"][0] == ("cat", *expected)
+        return
+    with pytest.raises(
+        UserError, match=r"a\.txt, line 1: may be a polygon, or a box with keypoints.*kpt_shape: \[1, 2\]"
+    ):
+        load_dataset(tmp_path)
+    write(tmp_path / "data.yaml", "names: [cat, dog]\ntask: segment")
+    assert len(load_dataset(tmp_path).split()[0]["annotations"][0]["segmentation"][0]) == 6

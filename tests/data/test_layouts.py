@@ -238,7 +238,7 @@ def test_real_bccd():
     assert {name: len(records) for name, records in dataset.splits.items()} == dict(
         train=205, trainval=292, val=87, test=72
     )
-    assert sum(len(r["annotations"]) for name in ("trainval", "test") for r in dataset.split(name)) == 4888 - 2
+    assert sum(len(r["annotations"]) for name in ("trainval", "test") for r in dataset.split(name)) == 4888
 
 
 def test_real_coco_agrees_with_pycocotools():

@@ -1,88 +1,185 @@
-"""Tells which format a folder or file is in, and hands it to that reader."""
+"""Tells which format a folder or file is in, and hands it to that reader.
+
+A file that states the layout decides, and of several the topmost. Labels are guessed at only where there is none.
+"""
 
 import os
 
 from ...utils.errors import UserError
 from ..problems import Kind, Problem, raise_errors
-from ..splits import role
+from ..splits import SCORING, TRAINING, is_split_name, role
 from .coco import read_coco
-from .folder import TYPE_FOLDERS, Folder, stem, suffix
+from .folder import Folder, home_of, parts, shallowest, suffix
 from .labels import Split
+from .lists import base_of, by_lists, find_lists
 from .voc import read_voc, voc_pairs
 from .yolo import read_described, read_yolo, yolo_pairs
-from .yolo_yaml import DataYaml, read_data_yaml
+from .yolo_yaml import DataYaml, is_data_name, is_meant_as_data, read_data_yaml
 
 _YAML = (".yaml", ".yml")
 
 
 def read_path(path: str) -> tuple[list[Split], list[Problem]]:
     """The splits at an absolute path, and the problems that belong to none of them."""
-    folder = Folder(_root(path))
     if os.path.isdir(path):
+        folder = Folder(path)
         splits = _read_folder(folder)
     elif suffix(path) == ".json":
+        folder = Folder(home_of(os.path.dirname(path), splits=False))
         splits = read_coco(folder, [path])
+    elif suffix(path) in _YAML:
+        if not (description := read_data_yaml(path)):
+            raise UserError(f"{path}: describes no data set. It needs 'train' and 'names'.")
+        folder = Folder(_home(description))
+        splits = read_described(folder, description) if description.splits else _read_unstated(folder, description, [])
     else:
-        splits = read_described(folder, description) if (description := read_data_yaml(path)) else []
-    problems = [problem for split in splits for problem in split.problems]
-    if not any(split.records for split in splits):
-        raise_errors(problems)
+        raise UserError(f"{path}: not a COCO .json or a YOLO .yaml file. Give the data set's folder, unpacked.")
+
+    if not _images(splits):
+        raise_errors(problem for split in splits for problem in split.problems)
+        if folder.unlisted:
+            raise UserError(folder.unlisted[0])
         if empty := [split.name for split in splits if role(split.name)]:
             raise UserError(f"{path}: no labelled images in {' or '.join(empty)}. Check its list and its label files.")
         raise UserError(
-            f"{path}: no labelled images found among {len(folder.images):,} images. Give the folder that holds both "
-            "the images and their labels, as COCO .json, Pascal VOC .xml or YOLO .txt files."
+            f"{path}: no labelled images found among {len(folder.images.paths):,} images. Give the folder that holds "
+            "both the images and their labels, as COCO .json, Pascal VOC .xml or YOLO .txt files."
         )
-    return splits, _left_out(folder, splits, problems) if os.path.isdir(path) else []
+    return splits, [] if suffix(path) == ".json" and not os.path.isdir(path) else _left_out(folder, splits)
 
 
-def _root(path: str) -> str:
-    if os.path.isdir(path):
-        return path
-    if suffix(path) not in (".json", *_YAML):
-        raise UserError(f"{path}: not a COCO .json or a YOLO .yaml file. Give the data set's folder, unpacked.")
-    parent = os.path.dirname(path)
-    return os.path.dirname(parent) if os.path.basename(parent).lower() in TYPE_FOLDERS else parent
+def _images(splits: list[Split]) -> set[str]:
+    return {record["file_name"] for split in splits for record in split.records}
+
+
+def _depth(directory: str) -> int:
+    return len(parts(directory))
+
+
+def _home(description: DataYaml) -> str:
+    """The folder of a YAML file's data, which may be one of many below the file, or lie elsewhere."""
+    here = os.path.dirname(description.path)
+    entries = (description.locate(entry) for entries in description.splits.values() for entry in entries)
+    if not (first := next(filter(None, entries), None)):
+        return home_of(here, splits=False)
+    below = os.path.commonpath([first, here]) == here
+    if not os.path.isdir(first):  # A list, whose paths may lead anywhere in the set.
+        return here if below else os.path.dirname(first)
+    return home_of(first, here) if below or description.base else first
 
 
 def _read_folder(folder: Folder) -> list[Split]:
-    """The first format that finds images: COCO, YOLO with a data.yaml, then the commoner of VOC and plain YOLO."""
-    coco = read_coco(folder, folder.files(".json"))
-    if any(split.records for split in coco):
-        return coco
-    description = _description(folder)
-    described = read_described(folder, description) if description else []
-    if any(split.records for split in described):
-        return described
-    voc, yolo = voc_pairs(folder), yolo_pairs(folder)
-    voc.rivals, yolo.rivals = yolo.labels, voc.labels
-    if voc.labels and len(voc.labels) >= len(yolo.labels):
-        return read_voc(voc)
-    return described or (read_yolo(yolo) if yolo.labels else coco)
+    """The topmost data.yaml or COCO files; else, or if they only lie in such a set, a label file for each image."""
+    descriptions = _descriptions(folder)
+    described = {found.path: read_described(folder, found) for found in descriptions if found.splits}
+    stated, home = _topmost(folder, described)
+    if _images(stated):
+        if _is_nested(folder, _images(stated), home):
+            return _read_folder(folder.without(home))
+        if stated not in described.values() and _is_derived(folder, stated, home):
+            return _read_folder(folder.without(*(path for split in stated for path in split.files)))
+        return stated
+
+    # One with no splits may still name the classes. One whose splits were not found matters if it is this set's own.
+    own = [found for found in descriptions if is_data_name(found.path) or not found.splits]
+    own = [found for found in own if folder.holds_most_images(os.path.dirname(found.path))]
+    description = min(own, key=lambda found: not is_data_name(found.path), default=None)
+    failed = described.get(description.path, []) if description else []
+    return _read_unstated(folder, description, failed) or stated or next(iter(described.values()), [])
 
 
-def _description(folder: Folder) -> DataYaml | None:
+def _topmost(folder: Folder, described: dict[str, list[Split]]) -> tuple[list[Split], str]:
+    """The splits that a YAML file or COCO files state, and their set's folder. YAML wins a tie."""
+    paths = shallowest(path for path, splits in described.items() if _images(splits))
+    home = os.path.dirname(paths[0]) if paths else ""
+    if home != folder.root:
+        coco = read_coco(folder, folder.files(".json"))
+        coco_home = home_of(os.path.dirname(coco[0].files[0]), folder.root) if coco else folder.root
+        if not paths or (_images(coco) and _depth(coco_home) < _depth(home)):
+            return coco, coco_home
+    if any(described[path] != described[paths[0]] for path in paths[1:]):
+        raise UserError(f"{' and '.join(paths)} each describe a data set. Give the one to use instead of the folder.")
+    return described[paths[0]], home
+
+
+def _descriptions(folder: Folder) -> list[DataYaml]:
+    """The YAML files that describe a data set. A broken one stops the reading if it may be this set's."""
     found = []
     for path in folder.files(*_YAML):
         try:
             found.append(read_data_yaml(path))
         except UserError:
-            if stem(path).lower().startswith("data") or len(folder.files(*_YAML)) == 1:
+            if is_meant_as_data(path) and folder.holds_most_images(os.path.dirname(path)):
                 raise
-    descriptions = [description for description in found if description]
-    if len(descriptions) > 1:
-        paths = " and ".join(description.path for description in descriptions)
-        raise UserError(f"{paths} each describe a data set. Give the one to use instead of the folder.")
-    return next(iter(descriptions), None)
+    return list(filter(None, found))
 
 
-def _left_out(folder: Folder, splits: list[Split], problems: list[Problem]) -> list[Problem]:
-    """Images that no split has, although they lie among those that one has, or in a split's folder."""
-    used = {record["file_name"] for split in splits for record in split.records}
+def _is_nested(folder: Folder, images: set[str], home: str) -> bool:
+    """Whether a set lies inside another, whose labelled images are nearer the top."""
+    if home == folder.root:
+        return False
+    rest = folder.without(home)
+    labelled = set().union(*_labelled_in_place(rest))
+    lists = [path for split, _ in by_lists(rest, find_lists(rest), labelled) for path in split.files]
+    homes = {home_of(directory, folder.root) for directory in {*map(os.path.dirname, labelled), *map(base_of, lists)}}
+    return not labelled & images and any(_depth(other) < _depth(home) for other in homes)
+
+
+def _is_derived(folder: Folder, coco: list[Split], home: str) -> bool:
+    """Whether COCO files only repeat label files, as those do that trainers generate for their validation split."""
+    in_place = folder.holds_most_images(home)
+    if in_place and any(role(split.name) in TRAINING for split in coco):
+        return False
+    images = _images(coco)
+    return any(images < labelled or (images == labelled and not in_place) for labelled in _labelled_in_place(folder))
+
+
+def _labelled_in_place(folder: Folder) -> list[set[str]]:
+    """The images that have a VOC file, and those that have a YOLO file."""
+    return [set(pairs.in_place) for pairs in (voc_pairs(folder), yolo_pairs(folder, []))]
+
+
+def _read_unstated(folder: Folder, description: DataYaml | None, failed: list[Split]) -> list[Split]:
+    """VOC or YOLO, whichever labels more images; split by lists, or else by folders.
+
+    ``failed`` are the splits of a description that did not find them, which no guess may overrule.
+    """
+    lists = find_lists(folder)
+    voc, yolo = voc_pairs(folder), yolo_pairs(folder, lists)
+    voc.rivals, yolo.rivals = yolo.in_place, voc.in_place
+    groups = by_lists(folder, lists, voc.labels.keys() | yolo.labels.keys())
+    images = {image for _, members in groups for image in members} or set(folder.images.paths)
+    pairs = max(voc, yolo, key=lambda pairs: len(images & pairs.in_place.keys()) + len(images & pairs.labels.keys()))
+    if doubts := pairs.doubts if pairs.labels else voc.doubts + yolo.doubts:
+        raise UserError(doubts[0])
+    if not pairs.labels or (pairs is yolo and failed):
+        return failed
+    roles = {role(split.name) for split, _ in groups}
+    if roles <= set(SCORING):  # The folders give what the lists do not.
+        listed = images if groups else set()
+        others = [(split, [i for i in members if i not in listed]) for split, members in pairs.by_folder()]
+        groups += [(split, members) for split, members in others if members and role(split.name) not in roles]
+    return read_voc(voc, groups) if pairs is voc else read_yolo(yolo, groups, description)
+
+
+def _left_out(folder: Folder, splits: list[Split]) -> list[Problem]:
+    """The lists that no split has, and such images if they have labels or lie among those of a split."""
+    used = _images(splits)
     homes = set(map(os.path.dirname, used))
-    used.update(problem.image for problem in problems)
-    return [
-        Problem(Kind.UNUSED, f"{image}: no labels or list of a split mention it")
-        for image in folder.images
-        if image not in used and (os.path.dirname(image) in homes or role(folder.split_of(os.path.dirname(image))))
+    used.update(problem.image or "" for split in splits for problem in split.problems)
+    read = {path for split in splits for path in split.files}
+    messages = [
+        f"{path}: a list of images that is no part of this set" for path in find_lists(folder) if path not in read
     ]
+
+    if unused := [image for image in folder.images.paths if image not in used]:
+        labelled = set().union(*_labelled_in_place(folder))
+        if not any(suffix(path) == ".json" for path in read):
+            labelled |= _images(read_coco(folder, folder.files(".json")))
+        for image in unused:
+            directory = os.path.dirname(image)
+            if image in labelled:
+                messages.append(f"{image}: has labels, but is in no split")
+            elif directory in homes or any(map(is_split_name, parts(folder.relative(directory)))):
+                messages.append(f"{image}: no labels or list of a split mention it")
+    return [Problem(Kind.UNUSED, message) for message in messages + folder.unlisted]

@@ -2,9 +2,10 @@
 
 import math
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import cycle
 from typing import Any, NamedTuple
 
 from ...utils.errors import UserError
@@ -44,10 +45,25 @@ class Split:
     categories: list[tuple[str, int | str]] = field(default_factory=list)  # Declared names, and the user's ids.
     records: list[dict] = field(default_factory=list)  # Their "category_id" is a name until the classes are known.
     problems: list[Problem] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)  # The COCO file or the lists that it was read from.
     _sources: dict[str, str] = field(default_factory=dict)
 
     def note(self, kind: Kind, message: str, image: str | None = None) -> None:
         self.problems.append(Problem(kind, message, self.name, image))
+
+    def rename(self, name: str) -> None:
+        self.problems = [problem._replace(split=problem.split and name) for problem in self.problems]
+        self.name = name
+
+    def declare(self, categories: Iterable[tuple[str, int | str]], where: str) -> None:
+        """Adds the classes of one table."""
+        ids: dict[str, int | str] = {}
+        for name, source_id in categories:
+            if name in ids:
+                message = f"{where}: {ids[name]} and {source_id} are both named {name!r}, and count as one class"
+                self.problems.append(Problem(Kind.CLASSES, message))
+            ids[name] = source_id
+        self.categories += ids.items()
 
     @contextmanager
     def noting(self, kind: Kind, where: str = "", image: str | None = None) -> Iterator[None]:
@@ -71,7 +87,7 @@ class Split:
 
         boxes = sample.boxes
         if sample.relative:
-            boxes = [box._replace(corners=_scaled(box.corners, width, height)) for box in boxes]
+            boxes = [_scaled(box, width, height) for box in boxes]
         if sample.size in (None, (width, height)):
             if orientation != 1 and boxes:
                 self.note(Kind.EXIF, f"{image}: orientation {orientation}", image)
@@ -105,7 +121,7 @@ class Split:
         annotation = dict(bbox=bbox, bbox_mode=XYXY_ABS, category_id=box.name, iscrowd=int(box.crowd))
         if box.area:
             annotation["area"] = box.area
-        if mask := valid_mask(box.segmentation, [height, width]):
+        if box.segmentation and (mask := valid_mask(box.segmentation, [height, width])):
             annotation["segmentation"] = mask
         elif box.segmentation not in (None, [], [[]], {}, ""):
             note(Kind.MASK_DROPPED)
@@ -119,10 +135,11 @@ def class_name(value: object, where: str) -> str:
 
 
 def number(value: Any, where: str, what: str) -> float:
-    with suppress(TypeError, ValueError, OverflowError):
+    try:
         return float(value)
-    found = "missing" if value is None else f"{value!r:.40}"
-    raise UserError(f"{where}: {what} is {found}. Write a number there, with a point for decimals.")
+    except (TypeError, ValueError, OverflowError):
+        found = "missing" if value is None else f"{value!r:.40}"
+        raise UserError(f"{where}: {what} is {found}. Write a number there, with a point for decimals.") from None
 
 
 def stated_size(width: Any, height: Any, where: str) -> tuple[float, float] | None:
@@ -136,6 +153,17 @@ def bounds(polygon: Sequence[float]) -> list[float]:
     return [min(xs), min(ys), max(xs), max(ys)]
 
 
+def rotated_bounds(corners: Sequence[float], degrees: float) -> list[float]:
+    """The upright box round one that is turned about its centre. Swapped corners stay, to be refused."""
+    x0, y0, x1, y1 = corners
+    if x1 < x0 or y1 < y0:
+        return list(corners)
+    angle = math.radians(degrees) if math.isfinite(degrees) else math.nan
+    cos, sin = (round(abs(function(angle)), 12) for function in (math.cos, math.sin))
+    width, height = cos * (x1 - x0) + sin * (y1 - y0), sin * (x1 - x0) + cos * (y1 - y0)
+    return [(x0 + x1 - width) / 2, (y0 + y1 - height) / 2, (x0 + x1 + width) / 2, (y0 + y1 + height) / 2]
+
+
 def valid_mask(mask: Any, size: list[float] | None = None) -> list | dict | None:
     """A run-length mask of this height and width, or those polygons that have three points or more."""
     with suppress(TypeError, OverflowError):
@@ -145,8 +173,11 @@ def valid_mask(mask: Any, size: list[float] | None = None) -> list | dict | None
     return None
 
 
-def _scaled(corners: Sequence[float], width: int, height: int) -> list[float]:
-    return [value * side for value, side in zip(corners, (width, height, width, height), strict=True)]
+def _scaled(box: Box, width: int, height: int) -> Box:
+    def scale(xy: Sequence[float]) -> list[float]:
+        return [value * side for value, side in zip(xy, cycle((width, height)))]
+
+    return box._replace(corners=scale(box.corners), segmentation=box.segmentation and [*map(scale, box.segmentation)])
 
 
 def _turned(box: Box, orientation: int, width: int, height: int) -> Box:

@@ -9,6 +9,7 @@ from detectron2.structures import BoxMode
 from ...utils.errors import UserError, did_you_mean
 from ..problems import Kind
 from .coco import fill_split, read_json
+from .folder import as_path
 from .labels import Box, Sample, Split, stated_size
 
 
@@ -24,7 +25,7 @@ def read_registered(name: str) -> Split:
             raise UserError(
                 f"'{name}' needs {path}. Put it there, or set DETECTRON2_DATASETS to the folder of data sets."
             )
-        fill_split(split, read_json(path), path, lambda file_name: os.path.join(root, file_name))
+        fill_split(split, read_json(path), path, lambda file_name: os.path.join(root, as_path(file_name)))
         return split
 
     try:
@@ -34,7 +35,7 @@ def read_registered(name: str) -> Split:
     if not (names := metadata.get("thing_classes")):
         raise UserError(f"'{name}' has no class names. Set MetadataCatalog.get('{name}').thing_classes.")
     ids = {index: source for source, index in metadata.get("thing_dataset_id_to_contiguous_id", {}).items()}
-    split.categories = [(str(label), ids.get(index, index)) for index, label in enumerate(names)]
+    split.declare([(str(label), ids.get(index, index)) for index, label in enumerate(names)], name)
     for index, record in enumerate(records):
         where, image = f"{name}, record {index}", os.path.abspath(record["file_name"])
         with split.noting(Kind.BAD_LABELS, image=image):
