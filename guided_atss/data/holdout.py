@@ -1,5 +1,6 @@
 """Keeping validation honest: which photos are set aside, and which a model has seen."""
 
+import base64
 import hashlib
 import os
 import random
@@ -34,10 +35,15 @@ class History:
         """That of a checkpoint's ``training``, if it has one."""
         if "trained_on" not in training:
             return None
-        tables = [np.asarray(training.get(key)) for key in ("trained_on", "held_out")]
-        if any(table.dtype != np.uint8 or table.shape[1:] != (WIDTH,) for table in tables):
-            raise UserError("The checkpoint's record of its training images is damaged. Copy it again.")
-        return cls(*tables)
+        try:
+            tables = [base64.b64decode(training[key]) for key in ("trained_on", "held_out")]
+            return cls(*(np.frombuffer(table, np.uint8).reshape(-1, WIDTH) for table in tables))
+        except (KeyError, TypeError, ValueError):
+            raise UserError("The checkpoint's record of its training images is damaged. Copy it again.") from None
+
+    def state_dict(self) -> dict[str, str]:
+        tables = dict(trained_on=self.trained, held_out=self.held)
+        return {key: base64.b64encode(table.tobytes()).decode() for key, table in tables.items()}
 
     def extended(self, trained: np.ndarray, held: np.ndarray | None = None) -> "History":
         held = _no_photos() if held is None else held

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from detectron2.utils import comm
 
 from ..config.settings import DataSettings
@@ -64,8 +63,7 @@ class TrainingData:
         return before != (self.validation_digest, len(self.train))
 
     def state_dict(self) -> dict[str, Any]:
-        trained, held = map(torch.from_numpy, (self._history.trained, self._history.held))
-        return {"validation": self.validation_digest, "trained_on": trained, "held_out": held}
+        return {"validation": self.validation_digest} | self._history.state_dict()
 
     def _divide(self, history: History, val_split: str | None) -> None:
         dataset = self._dataset
