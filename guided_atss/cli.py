@@ -51,6 +51,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
 
     add = command("demo", _demo)
     add("--output", type=Path, default=Path("output"), metavar="DIR", help="gets demo_scenes and demo_run")
+    add("--resume", action="store_true", help="go on with a demo that was stopped")
     add("overrides", nargs="*", metavar="key=value")
 
     command("configs", _configs)
@@ -133,7 +134,7 @@ def _demo(args: Arguments) -> None:
     """Train, score and draw on generated scenes."""
     from .commands.demo import demo
 
-    demo(args.output, args.overrides)
+    demo(args.output, args.overrides, args.resume)
 
 
 def _configs(args: Arguments) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 import yaml
 from detectron2.config import LazyConfig
 from omegaconf import DictConfig, OmegaConf
+from study_runs import find_run, is_study_file
 from study_table import Results, write_table
 
 from guided_atss import UserError, load_config
@@ -21,12 +22,13 @@ from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.commands.evaluate import evaluate
 from guided_atss.commands.proposals import save_proposals
 from guided_atss.commands.train import train
-from guided_atss.config.overrides import apply_overrides
+from guided_atss.config.overrides import apply_overrides, literal
 from guided_atss.config.settings import DataSettings, read_settings
 from guided_atss.config.shipped import find_config
 from guided_atss.engine.run_folder import RunFolder
 from guided_atss.utils.console import logger, show_messages
 from guided_atss.utils.errors import did_you_mean, exit_on_user_error
+from guided_atss.utils.outputs import OutputFolder
 
 
 @dataclass
@@ -40,16 +42,11 @@ class Row:
     proposals_from: str | None = None  # the row whose proposals Fast R-CNN trains on
     weights_from: str | None = None  # the row to fine-tune
 
-    @property
-    def run_name(self) -> str:
-        """Equal for rows that train alike, so that studies share their runs."""
-        changes = [*self.overrides, *filter(None, [self.proposals_from, self.weights_from])]
-        return Path(self.config).stem + "-own" * (not self.matched) + _digest(changes)
-
 
 class Study:
     def __init__(self, path: Path, args: argparse.Namespace) -> None:
         self.path, self.args = path, args
+        self._folders: dict[tuple[str, int], RunFolder] = {}
         try:
             content = yaml.safe_load(path.read_bytes())
             self.content = {"title": str(content["title"]), "metrics": list(content["metrics"])} | content
@@ -67,7 +64,8 @@ class Study:
         for name, row in self.rows.items():
             files = [self._scores_file(row, seed) for seed in self.args.seeds]
             results[name] = [json.loads(file.read_text()) for file in files if file.exists()]
-        print(write_table(self.content, results, self.args.output / self.path.stem))
+        with OutputFolder(self.args.output, is_study_file) as output, output.writing() as scratch:
+            print(write_table(self.content, results, scratch / self.path.stem))
 
     def config(self, row: Row, seed: int) -> DictConfig:
         local = self.path.parent / row.config
@@ -80,14 +78,20 @@ class Study:
             cfg.train.update(epochs=self.args.epochs / (4 if row.weights_from else 1), min_iter=0)
         own = [
             f"data.source={self.args.data}",
-            f"train.output_dir={self._folder(row, seed).path}",
             f"train.seed={seed}",
         ]
         apply_overrides(cfg, [*own, "train.eval_period=0", *self.args.overrides, *row.overrides])
+        if row.weights_from:
+            cfg.train.init_checkpoint = literal(str(self._folder(self.rows[row.weights_from], seed).final))
+        if row.proposals_from:
+            cfg.data.proposals = literal(str(self._folder(self.rows[row.proposals_from], seed).path / "proposals"))
         return cfg
 
     def _folder(self, row: Row, seed: int) -> RunFolder:
-        return RunFolder(self.args.output / "runs" / row.run_name / f"seed{seed}")
+        if (row.name, seed) not in self._folders:
+            cfg, runs = self.config(row, seed), self.args.output / "runs"
+            self._folders[row.name, seed] = RunFolder(find_run(runs, Path(row.config).stem, cfg))
+        return self._folders[row.name, seed]
 
     def _scores_file(self, row: Row, seed: int) -> Path:
         folder = self._folder(row, seed)
@@ -103,20 +107,22 @@ class Study:
             started = time.perf_counter()
             scores = evaluate(checkpoint, data, device=cfg.train.device, precision=cfg.train.precision)
             scores["time"] = {"seconds": time.perf_counter() - started}
-            self._scores_file(row, seed).write_text(json.dumps(scores))
+            with folder:
+                folder.write_text(self._scores_file(row, seed).name, json.dumps(scores))
 
     def _trained(self, row: Row, seed: int) -> tuple[DictConfig, RunFolder]:
         cfg, folder = self.config(row, seed), self._folder(row, seed)
+        cfg.train.output_dir = literal(str(folder.path))
         if row.weights_from:
-            apply_overrides(cfg, [f"train.init_checkpoint={self._trained(self.rows[row.weights_from], seed)[1].final}"])
+            self._trained(self.rows[row.weights_from], seed)
         if row.proposals_from:
-            apply_overrides(cfg, [f"data.proposals={self._proposals(self.rows[row.proposals_from], seed)}"])
-        if not folder.final.exists():
+            self._proposals(self.rows[row.proposals_from], seed)
+        if not (folder.final.exists() and folder.scores.exists()):
             logger.info(f"== {row.name}, seed {seed}")
-            train(cfg, resume=folder.config.exists())
+            train(cfg, resume=folder.holds_run)
         return cfg, folder
 
-    def _proposals(self, row: Row, seed: int) -> Path:
+    def _proposals(self, row: Row, seed: int) -> None:
         cfg, folder = self._trained(row, seed)
         done = folder.path / "proposals"
         if not done.exists():
@@ -124,22 +130,25 @@ class Study:
             data.val_split = None  # every split
             save_proposals(Checkpoint.load(folder.final), data, partial, cfg.train.device, cfg.train.precision)
             partial.rename(done)
-        return done
 
 
 def _digest(changes: list[str]) -> str:
     return "-" + hashlib.sha256("\n".join(changes).encode()).hexdigest()[:8] if changes else ""
 
 
-def claim_output(args: argparse.Namespace) -> None:
-    """Runs are reused by name, so one folder holds one data set and one recipe."""
+def claim_output(args: argparse.Namespace, tables: list[str]) -> None:
+    """One folder holds one data set and one recipe, so that its tables compare.
+
+    It is locked only while written, as is each run, so that several seeds can train at once.
+    """
     settings = {key: getattr(args, key) for key in ("data", "size", "epochs", "paper_recipe", "overrides")}
     path = args.output / "settings.json"
-    if not (path.exists() and (args.output / "runs").exists()):
-        args.output.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(settings))
-    elif (earlier := json.loads(path.read_text())) != settings:
-        raise UserError(f"{args.output} holds runs with {earlier}. Give the same settings, or another --output.")
+    with OutputFolder(args.output, is_study_file) as output:
+        output.check([path.name, *(f"{stem}.{suffix}" for stem in tables for suffix in ("md", "png"))])
+        if not (path.exists() and any(args.output.glob("runs/*"))):
+            output.write_text(path.name, json.dumps(settings))
+        elif (earlier := json.loads(path.read_text())) != settings:
+            raise UserError(f"{args.output} holds runs with {earlier}. Give the same settings, or another --output.")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -158,7 +167,7 @@ def main(argv: list[str] | None = None) -> None:
     names = [name for study in studies for name in study.rows]
     for name in set(args.only or ()) - set(names):
         raise UserError(f"No study has a row '{name}'.{did_you_mean(name, names)}")
-    claim_output(args)
+    claim_output(args, [study.path.stem for study in studies])
     for study in studies:
         study.run()
 

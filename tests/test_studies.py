@@ -33,7 +33,7 @@ def test_a_study_shares_resumes_and_tabulates_its_runs(study, scenes, tmp_path, 
     path.write_text(yaml.dump(dict(title="Mine", metrics=["box_proposals/AR@100"], published="COCO", rows=rows)))
     command = [str(path), "--data", str(scenes), "--output", str(output), *shrinking(RPN)]
     study.main([*command, "--only", "Fast"])
-    first = output / "runs/ga_rpn_R_50_FPN_1x/seed0/model_final.pth"
+    (first,) = output.glob("runs/ga_rpn_R_50_FPN_1x-*/seed0/model_final.pth")
     trained_at = first.stat().st_mtime_ns
     study.main([*command, "--seeds", "0", "1", "--only", rows[0]["name"], "Nothing kept"])
     assert first.stat().st_mtime_ns == trained_at

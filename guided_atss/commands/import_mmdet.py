@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,6 +24,7 @@ from ..interop.mmdet.names import convert_weights
 from ..interop.mmdet.settings import translate
 from ..utils.console import logger
 from ..utils.errors import UserError
+from ..utils.outputs import refuse_to_replace
 
 # Wrong values of these load without complaint, so they are never guessed.
 CONVENTIONS = ("model.backbone.bottom_up.stride_in_1x1", "model.input_format", "model.pixel_mean", "model.pixel_std")
@@ -30,7 +32,7 @@ CONVENTIONS = ("model.backbone.bottom_up.stride_in_1x1", "model.input_format", "
 
 def import_mmdet(checkpoint: Path, config: str, output: Path, overrides: Sequence[str]) -> None:
     """Our config supplies the model; the checkpoint's own config adjusts it, and ``overrides`` have the last word."""
-    if output.exists():
+    if os.path.lexists(output):
         raise UserError(f"{output}: exists already. Choose another --output, or remove it.")
     stored, cfg = read_mmdet_file(checkpoint), load_config(config)
     try:
@@ -56,6 +58,7 @@ def import_mmdet(checkpoint: Path, config: str, output: Path, overrides: Sequenc
         raise UserError(f"{checkpoint} does not fit {config}: {error}. Give the config of the same model.") from None
     if location:
         _turn_location_upright(model)
+    refuse_to_replace(output, is_ours=lambda path: False)  # one may have come meanwhile
     Checkpoint(spec, dict(model.state_dict())).save(output)
     logger.info(f"Wrote {output}: {len(model.state_dict())} tensors, {len(spec.classes)} classes.")
     if adjustments:

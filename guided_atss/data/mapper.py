@@ -17,7 +17,10 @@ MIN_VISIBLE = 0.25  # an object cropped to less than this share of its area is n
 
 @dataclass(frozen=True)
 class Mapper:
-    """The fields after ``preprocessor`` are those of ``DataSettings``; the defaults change nothing in an image."""
+    """The fields after ``preprocessor`` are those of ``DataSettings``; the defaults change nothing in an image.
+
+    An augmentation that resizes decides the input's size, in place of ``preprocessor``.
+    """
 
     preprocessor: Preprocessor
     targets: bool = False
@@ -32,7 +35,9 @@ class Mapper:
     def __call__(self, record: dict) -> Input:
         photo = T.AugInput(self.preprocessor.read(record["file_name"]))
         transforms = T.AugmentationList(list(self.augmentations))(photo)
-        crop, size = self._zoom(*photo.image.shape[:2])
+        shape = photo.image.shape[:2]
+        resized = any(isinstance(transform, T.ResizeTransform) for transform in transforms.transforms)
+        crop, size = self._zoom(*shape, size=shape if resized else self.preprocessor.input_size(*shape))
         pixels = crop.apply_image(photo.image)
         transforms = T.TransformList([transforms, crop, T.ResizeTransform(*pixels.shape[:2], *size)])
 
@@ -46,9 +51,8 @@ class Mapper:
             item |= self._targets(record["annotations"], transforms, size)
         return item
 
-    def _zoom(self, height: int, width: int) -> tuple[T.Transform, tuple[int, int]]:
+    def _zoom(self, height: int, width: int, size: tuple[int, int]) -> tuple[T.Transform, tuple[int, int]]:
         """A crop and an input size. The input never exceeds the unzoomed one, so zooming costs no time or memory."""
-        size = self.preprocessor.input_size(height, width)
         zoom = math.exp(np.random.uniform(math.log(self.min_zoom), math.log(self.max_zoom)))
         if zoom <= 1:
             return T.NoOpTransform(), (math.ceil(size[0] * zoom), math.ceil(size[1] * zoom))
@@ -60,6 +64,7 @@ class Mapper:
         corners = transforms.apply_box(np.array([a["bbox"] for a in annotations], dtype=np.float64).reshape(-1, 4))
         boxes = Boxes(torch.as_tensor(corners))
         whole_area = boxes.area()
+        _clip_to_crops(boxes, transforms)
         boxes.clip(size)
         crowd = torch.tensor([bool(a.get("iscrowd")) for a in annotations], dtype=torch.bool)
         classes = torch.tensor([a["category_id"] for a in annotations], dtype=torch.int64)
@@ -68,14 +73,29 @@ class Mapper:
 
         instances = Instances(size, gt_boxes=boxes[kept], gt_classes=classes[kept])
         if self.masks:
-            objects = [dict(a) for a, keep in zip(annotations, kept.tolist(), strict=True) if keep]
+            objects = [a for a, keep in zip(annotations, kept.tolist(), strict=True) if keep]
             instances.gt_masks = _masks(objects, transforms, size)
         return {"instances": instances, "crowd_boxes": boxes.tensor[sliver | (crowd & self.ignore_crowds)]}
+
+
+def _clip_to_crops(boxes: Boxes, transforms: T.TransformList) -> None:
+    """What a crop has cut off stays so, though padding may follow."""
+    for position, crop in enumerate(transforms.transforms):
+        if isinstance(crop, T.CropTransform):
+            later = T.TransformList(transforms.transforms[position + 1 :])
+            window = boxes.tensor.new_tensor(later.apply_box(np.array([[0.0, 0.0, crop.w, crop.h]]))[0])
+            boxes.tensor.clamp_(window[:2].repeat(2), window[2:].repeat(2))
 
 
 def _masks(annotations: list[dict], transforms: T.TransformList, size: tuple[int, int]) -> PolygonMasks | BitMasks:
     if not annotations:
         return PolygonMasks([])
-    moved = [detection_utils.transform_instance_annotations(a, transforms, size) for a in annotations]
+    moved = []
+    for annotation in annotations:
+        if isinstance(annotation["segmentation"], list):  # unclipped: cropping a polygon would need shapely
+            points = (np.array(polygon, np.float64).reshape(-1, 2) for polygon in annotation["segmentation"])
+            moved.append(annotation | {"segmentation": [transforms.apply_coords(p).ravel() for p in points]})
+        else:
+            moved.append(detection_utils.transform_instance_annotations(dict(annotation), transforms, size))
     polygons = all(isinstance(a["segmentation"], list) for a in moved)
     return detection_utils.annotations_to_instances(moved, size, "polygon" if polygons else "bitmask").gt_masks

@@ -3,12 +3,12 @@
 import pickle
 from collections.abc import Iterable
 from pathlib import Path
+from typing import BinaryIO
 from urllib.parse import quote
 
 from detectron2.structures import BoxMode, Instances
 
 from ..utils.errors import UserError
-from ..utils.files import replacing
 from ..utils.pickles import read_pickle
 
 
@@ -16,7 +16,15 @@ def proposal_file(folder: str | Path, split: str) -> Path:
     return Path(folder, f"{quote(split, safe='')}.pkl").expanduser()
 
 
-def write_proposals(path: Path, found: Iterable[tuple[dict, Instances]]) -> None:
+def is_proposal_file(path: Path) -> bool:
+    """Whether ``write_proposals`` wrote it. Detectron2's own files have no file names."""
+    try:
+        return read_pickle(path).keys() == {"ids", "file_names", "boxes", "objectness_logits", "bbox_mode"}
+    except UserError:
+        return False
+
+
+def write_proposals(file: BinaryIO, found: Iterable[tuple[dict, Instances]]) -> None:
     """Save each record's proposals. Its file name goes along, so that a changed data set is noticed."""
     content: dict = {"ids": [], "file_names": [], "boxes": [], "objectness_logits": []}
     for record, proposals in found:
@@ -24,8 +32,7 @@ def write_proposals(path: Path, found: Iterable[tuple[dict, Instances]]) -> None
         content["file_names"].append(Path(record["file_name"]).name)
         content["boxes"].append(proposals.proposal_boxes.tensor.cpu().numpy())
         content["objectness_logits"].append(proposals.objectness_logits.cpu().numpy())
-    with replacing(path) as file:
-        pickle.dump(content | {"bbox_mode": int(BoxMode.XYXY_ABS)}, file)
+    pickle.dump(content | {"bbox_mode": int(BoxMode.XYXY_ABS)}, file)
 
 
 def with_proposals(records: list[dict], folder: str | Path | None, split: str) -> list[dict]:

@@ -27,6 +27,8 @@ def launch(
 ) -> None:
     """Run ``main`` in every process. Unlike Detectron2's ``launch``, it also starts processes that share a CPU."""
     cuda = pick_device(device).type == "cuda"
+    if processes < 0 or not 0 <= machine_rank < machines:
+        raise UserError("--num-gpus cannot be negative, and --machine-rank runs from 0 to one below --num-machines.")
     started = _started_elsewhere(cuda, processes, machines, url)
     if ":" in device and (started or processes > 1):
         raise UserError(f"train.device={device} would put every process on one GPU. Set CUDA_VISIBLE_DEVICES instead.")

@@ -1,14 +1,16 @@
 """The files of a training run, and which of those in its folder are its own."""
 
 from collections.abc import Iterable
+from fnmatch import fnmatch
 from pathlib import Path
 
 import yaml
 
 from ..config.overrides import is_overridden
+from ..evaluation.report import REPORT_FILES
 from ..utils.errors import UserError
 from ..utils.outputs import RECORD, OutputFolder
-from .report_folder import REPORT_FILES, ReportFolder, unrecorded_report
+from .report_folder import EVAL_FILES, ReportFolder
 
 EVENTS = "events.out.tfevents.*"
 
@@ -68,7 +70,7 @@ class RunFolder(OutputFolder):
         if data and data.is_dir() and self.path.resolve().is_relative_to(data):
             raise UserError(f"{self.path} is inside the data folder {data_source}. Choose an --output outside it.")
         started = self.holds_run
-        if started and not self.names():
+        if started and not {self.config.name, self.log.name, self.metrics.name} & set(self.names()):
             self._adopt_unrecorded_run()
         if resume and not started:
             raise UserError(f"{self.path} holds no run to resume. Check --output, or leave out --resume.")
@@ -91,7 +93,7 @@ class RunFolder(OutputFolder):
         if self.holds_run:
             if self.evaluation.is_dir():
                 with ReportFolder(self.evaluation) as evaluation:
-                    evaluation.remove(evaluation.names())
+                    evaluation.remove(EVAL_FILES)
                 if not any(self.evaluation.iterdir()):
                     self.evaluation.rmdir()
             names = [name for name in self._run_files() if name != self.config.name]
@@ -119,15 +121,15 @@ class RunFolder(OutputFolder):
 
     def _run_files(self) -> list[str]:
         """The checkpoints come last: they may be all that shows the others to be ours."""
-        names = {*self.names(), *self._fixed_names()} - {self.log.name}
+        patterns = EVENTS, "*.pth", "report/*"  # other commands may have written here too
+        names = {name for name in self.names() if any(fnmatch(name, pattern) for pattern in patterns)}
+        names.update(self._fixed_names())
         return sorted(names, key=lambda name: (name.endswith(".pth"), name))
 
     def _adopt_unrecorded_run(self) -> None:
-        for path in self.scores, self.curves, self.metrics, self.log:
+        for path in self.scores, self.curves, self.metrics, self.log, *(self.report / name for name in REPORT_FILES):
             if path.is_file():
-                self.adopt(path.name, growing=path in (self.metrics, self.log))
-        for name in unrecorded_report(self.report, of_run=True):
-            self.adopt(f"report/{name}")
+                self.adopt(path.relative_to(self.path), growing=path in (self.metrics, self.log))
         self.claim_events()
 
 

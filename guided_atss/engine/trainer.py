@@ -23,6 +23,7 @@ from ..data.inputs import Input
 from ..data.loader import TrainLoader
 from ..evaluation.coco import Evaluator
 from ..inference.runner import InferenceRunner
+from ..modeling.meta_arch.base import DetectorBase
 from ..runtime.acceleration import accelerate
 from ..runtime.compiling import require_compiler
 from ..runtime.device import Runtime, cudnn_tuning, explaining_out_of_memory
@@ -70,6 +71,8 @@ class Trainer(LazyConfigTrainer):
         smoke_test(model.eval())
         runtime = Runtime.place(model, self.settings.device, self.settings.precision)
         if self.settings.compile:
+            if not isinstance(model, DetectorBase):
+                raise UserError("train.compile needs a meta-architecture of guided_atss. Leave it out.")
             require_compiler(runtime.device)  # before an earlier run is overwritten
         self.detector = InferenceRunner(model, setup.spec, runtime)
 

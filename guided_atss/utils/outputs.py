@@ -111,8 +111,9 @@ class OutputFolder:
         with TemporaryDirectory() as scratch:
             yield Path(scratch)
             names = [str(path.relative_to(scratch)) for path in sorted(Path(scratch).rglob("*")) if path.is_file()]
-            self.check(names)
-            for name in names:
+            changed = [name for name in names if not _same_content(Path(scratch, name), self.path / name)]
+            self.check(changed)
+            for name in changed:
                 with self.stage(name) as partial:
                     shutil.copyfile(Path(scratch, name), partial)
         if replaces is not None:
@@ -166,6 +167,10 @@ class OutputFolder:
 
 def _is_plain_file(path: Path) -> bool:
     return path.is_file() and not path.is_symlink()
+
+
+def _same_content(new: Path, old: Path) -> bool:
+    return _is_plain_file(old) and _digest(new) == _digest(old)
 
 
 def _digest(path: Path) -> str:
