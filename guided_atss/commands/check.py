@@ -7,8 +7,10 @@ from pathlib import Path
 from ..data.check import Report, check_dataset, contact_sheet
 from ..data.dataset import load_dataset
 from ..data.problems import DataError, Kind, Problem
+from ..data.sheet import is_contact_sheet
 from ..utils.console import logger
 from ..utils.errors import UserError
+from ..utils.outputs import refuse_to_replace
 
 SHEET = Path("output/contact_sheet.jpg")
 
@@ -27,6 +29,7 @@ def check(data: str, size: int, sheet: Path | None = None, as_json: bool = False
     report = check_dataset(dataset, short_side=size, max_size=size * 4 // 3)
     print(json.dumps(report.to_json()) if as_json else report.summary())
     sheet = sheet or (Path(tempfile.mkdtemp(prefix="guided_atss_")) / SHEET.name if _inside(SHEET, data) else SHEET)
+    refuse_to_replace(sheet, is_contact_sheet)
     contact_sheet(dataset.without(report.bad_images), sheet)
     logger.info(f"See that the boxes sit on their objects: {sheet}")
     return all(problem.kind.severity != "error" for problem in report.problems)

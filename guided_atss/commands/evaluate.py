@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from itertools import compress
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,10 @@ from ..data.dataset import Dataset
 from ..data.fingerprints import same_file
 from ..data.holdout import History, labels_digest, recover_history, unseen
 from ..data.splits import SCORING, role
+from ..config.zoo import dataset_names
+from ..engine.builders import score_split
+from ..engine.launch import in_main_process
+from ..engine.report_folder import EVAL_FILES, ReportFolder
 from ..engine.run_folder import RunFolder
 from ..engine.training_data import checked, open_dataset, without_repeats
 from ..evaluation.coco import format_results
@@ -35,8 +40,12 @@ def evaluate(
     precision: str = "auto",
     output_dir: Path | None = None,
     as_json: bool = False,
+    cfg: DictConfig | None = None,
 ) -> dict[str, dict]:
-    """Score ``data.val_split`` and print the result. With ``output_dir``, also write the detections and a report."""
+    """Score ``data.val_split`` and print the result. With ``output_dir``, also write the detections and a report.
+
+    The ``dataloader`` of a ``cfg`` gives the loader and the evaluator.
+    """
     spec, dataset = checkpoint.spec, open_dataset(data)
     name = dataset.split_name(data.val_split)
     dataset = checked(dataset, [name], data, spec.needs_proposals).with_classes(spec.classes)
@@ -45,9 +54,18 @@ def evaluate(
     spec.raise_detection_limit(records)
     detector = load_runner(checkpoint, device, precision)
     logger.info(f"Scoring the split '{name}' on {detector.runtime}.")
-    results, evaluator = detector.score(records, dataset.category_ids, output_dir)
+    with ExitStack() as stack:
+        folder = ReportFolder(output_dir) if output_dir and comm.is_main_process() else None
+        in_main_process(lambda: folder and stack.enter_context(folder).check(EVAL_FILES))
+        with folder.writing() if folder else nullcontext() as scratch:  # the detections are safe before the report
+            results, evaluator = score_split(detector, records, name, dataset.category_ids, scratch, cfg)
+            if folder:
+                folder.remove(EVAL_FILES)  # they describe other detections
+        thresholds = ""
+        if folder and evaluator:
+            with folder.writing() as scratch:
+                thresholds = write_report(evaluator, scratch)
     if comm.is_main_process():
-        thresholds = write_report(evaluator, output_dir) if output_dir else ""
         print(json.dumps(results) if as_json else "\n\n".join(filter(None, [format_results(results), thresholds])))
     return results
 
@@ -83,6 +101,7 @@ def _to_score(dataset: Dataset, name: str, training: dict[str, Any], asked: bool
 def evaluate_config(cfg: DictConfig, overrides: Sequence[str] = ()) -> dict[str, dict]:
     """Score the config's model with the run's last weights, at their image size, unless ``overrides`` name others."""
     data, settings = read_settings(DataSettings, cfg), read_settings(TrainSettings, cfg)
+    data.source = ",".join(dataset_names(cfg, "test")) or data.source  # the training set need not be there
     source, folder = settings.init_checkpoint, RunFolder(settings.output_dir)
     backbone_only = not source or source.startswith(("timm/", "detectron2://ImageNetPretrained/"))
     if backbone_only or (folder.resume_point and not is_overridden(overrides, "train.init_checkpoint")):
@@ -97,5 +116,5 @@ def evaluate_config(cfg: DictConfig, overrides: Sequence[str] = ()) -> dict[str,
         spec.pixel_rule = trained.spec.pixel_rule
     checkpoint = Checkpoint(spec, weights, trained.training if trained else {})
     return evaluate(
-        checkpoint, data, device=settings.device, precision=settings.precision, output_dir=folder.evaluation
+        checkpoint, data, device=settings.device, precision=settings.precision, output_dir=folder.evaluation, cfg=cfg
     )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from ..utils.errors import UserError, as_user_error
 from . import solver
 from .loaders import ValidationLoader, default_train_loader
 from .scoring import Results, plain_scores, run_evaluator
-from .setup import Setup
+from .setup import Setup, match_channel_order
 from .training_data import TrainingData
 
 
@@ -94,6 +95,30 @@ class LazyConfigTrainer(DefaultTrainer):
         evaluator = joined(evaluators or cls.build_evaluator(cfg, name))
         runner = InferenceRunner(model, setup.spec, Runtime.place(model, settings.device, settings.precision))
         return plain_scores(run_evaluator(runner, loader, evaluator), undefined=math.nan)
+
+
+def score_split(
+    runner: InferenceRunner,
+    records: Sequence[dict],
+    name: str,
+    category_ids: Sequence,
+    output_dir: Path | None,
+    cfg: DictConfig | None = None,
+) -> tuple[Results, Evaluator | None]:
+    """For scoring without training: the scores by a config's ``dataloader`` or by ours, and the evaluator if ours."""
+    if cfg is None or "dataloader" not in cfg:
+        return runner.score(records, category_ids, output_dir)
+    spec = runner.spec
+    match_channel_order(cfg, spec)
+    loader = ValidationLoader(records, name, spec, str(runner.runtime.device))
+    if node := loader_node(cfg, "test"):
+        loader = _build_node(node, "test")
+    if node := loader_node(cfg, "evaluator"):
+        return plain_scores(run_evaluator(runner, loader, joined(_build_node(node, "evaluator"))), undefined=None), None
+    evaluator = Evaluator(
+        records, spec.classes, max_detections=spec.max_detections, category_ids=category_ids, output_dir=output_dir
+    )
+    return run_evaluator(runner, loader, evaluator), evaluator
 
 
 def joined(evaluators: DatasetEvaluator | Sequence[DatasetEvaluator]) -> DatasetEvaluator:

@@ -100,7 +100,8 @@ def test_workers_use_no_shared_memory(tmp_path):
 def test_stored_proposals_suit_detectron2_and_are_tied_to_their_images(tmp_path):
     record, boxes = record_of(tmp_path / "a.png"), torch.tensor([[0.0, 0, 10, 10], [20, 20, 60, 40]])
     found = Instances((80, 120), proposal_boxes=Boxes(boxes), objectness_logits=torch.tensor([-1.0, 2.0]))
-    write_proposals(proposal_file(tmp_path, "val"), [(record, found)])
+    with proposal_file(tmp_path, "val").open("wb") as file:
+        write_proposals(file, [(record, found)])
     [ours] = with_proposals([record], tmp_path, "val")
     [theirs] = load_proposals_into_dataset([dict(record)], str(tmp_path / "val.pkl"))
     assert ours["proposal_boxes"].tolist() == theirs["proposal_boxes"].tolist()

@@ -5,10 +5,12 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import onnx
 import torch
+from google.protobuf.message import DecodeError
 from onnxscript import optimizer
 
 from ...checkpoint.spec import ModelSpec
@@ -70,6 +72,16 @@ def to_onnx(detector: TensorDetector, spec: ModelSpec) -> onnx.ModelProto:
     }
     onnx.helper.set_model_props(model, metadata)
     return model
+
+
+def is_exported(path: Path) -> bool:
+    """Whether ``to_onnx`` made the file. A tool that reworks a model keeps its metadata, but signs as producer."""
+    try:
+        model = onnx.load_model_from_string(path.read_bytes())
+    except DecodeError:
+        return False
+    keys = {entry.key for entry in model.metadata_props}
+    return model.producer_name == "pytorch" and keys >= {"classes", "category_ids", "size", "max_size", "resize"}
 
 
 def set_limits(model: onnx.ModelProto, threshold: float, min_score: float) -> None:
