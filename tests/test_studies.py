@@ -6,7 +6,8 @@ import pytest
 import yaml
 from tiny import guided, shrinking
 
-from guided_atss import UserError
+from guided_atss import UserError, load_config
+from guided_atss.utils.outputs import RECORD
 
 RPN = guided("ga_rpn")
 
@@ -50,3 +51,23 @@ def test_a_study_shares_resumes_and_tabulates_its_runs(study, scenes, tmp_path, 
     assert (output / "mine.png").exists()
     with pytest.raises(UserError, match="same settings"):
         study.main([*command, "--size", "96"])
+
+    # As a folder from before runs had keys and folders had records
+    first.parents[1].rename(output / "runs/ga_rpn_R_50_FPN_1x")
+    (output / RECORD).unlink()
+    table = (output / "mine.md").read_text().splitlines()
+    study.main([*command, "--seeds", "0", "1", "--only"])
+    assert (output / "mine.md").read_text().splitlines()[-4:-2] == table[-4:-2]
+    (output / "mine.md").write_text("My conclusions")
+    with pytest.raises(UserError, match=r"mine\.md would be replaced"):
+        study.main(command)
+
+
+def test_runs_are_keyed_by_the_resolved_config(study, tmp_path):
+    for folder, change in ("a", ""), ("b", "optimizer.lr = 0.5"), ("c", "optimizer.dampening = 0"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "mine.py").write_text(
+            f"from guided_atss import load_config\nglobals().update(load_config({RPN!r}))\n{change}"
+        )
+    a, b, c = (study.find_run(tmp_path, "mine", load_config(tmp_path / folder / "mine.py")) for folder in "abc")
+    assert a != b and a == c  # c states a default

@@ -66,7 +66,9 @@ def _started_elsewhere(cuda: bool, processes: int, machines: int, url: str) -> t
     if machines > 1 and "LOCAL_RANK" not in os.environ:  # Detectron2's flags say it all
         return None
     # A batch script also has SLURM_NTASKS, as the one process that runs it. Only srun sets the step's count.
-    tasks = "SLURM_NTASKS" if _number("SLURM_PROCID") else "SLURM_STEP_NUM_TASKS"
+    tasks = "SLURM_STEP_NUM_TASKS"
+    if tasks not in os.environ and _number("SLURM_PROCID"):
+        tasks = "SLURM_NTASKS"
     size_name, rank_name = ("WORLD_SIZE", "RANK") if _number("WORLD_SIZE") else (tasks, "SLURM_PROCID")
     world_size, rank = _number(size_name) or 1, _number(rank_name, "SLURM_PROCID")
     if world_size == 1:

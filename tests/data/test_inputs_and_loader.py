@@ -6,12 +6,13 @@ import pytest
 import torch
 from detectron2.data import transforms as T
 from detectron2.data.build import load_proposals_into_dataset
-from detectron2.structures import Boxes, Instances
+from detectron2.structures import BitMasks, Boxes, Instances
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageEnhance
 
 from guided_atss import UserError
+from guided_atss.data.flips import sided_class
 from guided_atss.data.inputs import Preprocessor, recolor, to_device
 from guided_atss.data.loader import TrainLoader
 from guided_atss.data.mapper import Mapper
@@ -115,3 +116,49 @@ def test_a_proposal_file_cannot_name_code(tmp_path):
     (tmp_path / "val.pkl").write_bytes(pickle.dumps({"ids": print}))
     with pytest.raises(UserError, match=r"builtins\.print"):
         with_proposals([], tmp_path, "val")
+
+
+def test_an_augmentation_that_resizes_decides_the_size(tmp_path):
+    record, sides = record_of(tmp_path / "a.png"), set()
+    mapper = Mapper(Preprocessor(100, 200), True, [T.ResizeShortestEdge([40, 160], sample_style="choice")])
+    for seed in range(8):
+        np.random.seed(seed)
+        [item] = to_device([mapper(record)], CPU)
+        sides.add(side := item["image"].shape[1])
+        assert item["instances"].gt_boxes.tensor.tolist() == [[value * side / 80 for value in (30, 20, 70, 60)]]
+    assert sides == {40, 160}
+
+
+@pytest.mark.parametrize("augmentations", [[], [T.RandomCrop("relative", (0.7, 0.7)), T.RandomFlip()]])
+def test_polygons_follow_the_pixels_through_crops(tmp_path, augmentations):
+    record = record_of(tmp_path / "a.png", segmentation=[[30, 20, 70, 20, 70, 60, 30, 60]])
+    mapper = Mapper(Preprocessor(80, 120), True, augmentations, max_zoom=1.8, masks=True)
+    for seed in range(10):
+        np.random.seed(seed)
+        [item] = to_device([mapper(record)], CPU)
+        mask = BitMasks.from_polygon_masks(item["instances"].gt_masks, *item["image"].shape[1:]).tensor[0]
+        white = item["image"][0] > 127
+        assert (mask & white).sum() > 0.95 * (mask | white).sum()
+
+
+def test_a_cropped_box_does_not_reach_into_padding(tmp_path):
+    steps = [T.CropTransform(0, 0, 50, 80), T.PadTransform(0, 0, 70, 0)]
+    item = Mapper(Preprocessor(80, 120), True, steps)(record_of(tmp_path / "a.png"))
+    assert item["instances"].gt_boxes.tensor.tolist() == [[30, 20, 50, 60]]
+
+
+@pytest.mark.parametrize(
+    ("classes", "direction", "sided"),
+    [
+        ("stop,turn_left,turn_right", "horizontal", "turn_left"),
+        ("KeepRight,stop", "horizontal", "KeepRight"),
+        ("TURNLEFT,TURNRIGHT", "horizontal", "TURNLEFT"),
+        ("hand L,hand R", "horizontal", "hand L"),
+        ("a,b,c,d", "horizontal", "b"),
+        ("copyright,traffic light,cleft,upright piano,bed,ded,b", "horizontal", None),
+        ("thumbs-up,thumbs-down", "horizontal", None),
+        ("thumbs-up,thumbs-down", "vertical", "thumbs-up"),
+    ],
+)
+def test_which_classes_a_flip_would_change(classes, direction, sided):
+    assert sided_class(classes.split(","), direction) == sided

@@ -2,11 +2,13 @@ import json
 import math
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 
 import pytest
 import torch
+from detectron2.data.transforms import RandomFlip
 from detectron2.engine import DefaultTrainer
 from detectron2.engine.hooks import CallbackHook
 from tiny import ATSS, guided, random_input, tiny_config, tiny_model, tiny_spec
@@ -15,6 +17,7 @@ from guided_atss import Trainer, UserError
 from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.checkpoint.pretrained import load_pretrained
 from guided_atss.config.settings import TrainSettings
+from guided_atss.engine.checkpointer import storable
 from guided_atss.engine.solver import ScheduleConfig
 from guided_atss.engine.step import Step
 from guided_atss.runtime.device import Runtime
@@ -242,3 +245,34 @@ def test_a_signal_to_the_workers_too_still_saves(trainer):
     with pytest.raises(KeyboardInterrupt):
         run.train()
     assert Checkpoint.load(run.folder.last).training["iteration"] == 1
+
+
+@pytest.mark.parametrize(("name", "flips"), [("quick/atss_R_18", False), (ATSS, True)])
+def test_classes_with_a_side_are_not_flipped_but_by_the_papers(scenes, tmp_path, caplog, name, flips):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    for path in data.glob("annotations/*.json"):
+        path.write_text(path.read_text().replace("ellipse", "turn_left").replace("rectangle", "turn_right"))
+    with caplog.at_level("INFO", "detectron2"):
+        mapper = Trainer(tiny_config(name, f"data.source={data}")).data_loader.dataset.mapper
+    assert any(isinstance(step, RandomFlip) for step in mapper.augmentations) == flips
+    assert ("a flipped 'turn_left' would be another class" in caplog.text) != flips
+
+
+def test_cudnn_tunes_only_the_steps_of_a_long_run(trainer, monkeypatch):
+    monkeypatch.setattr("guided_atss.engine.trainer.TUNED_RUN", 2)
+    run, seen = trainer("train.max_iter=2"), set()
+    run.model.backbone.register_forward_hook(lambda *_: seen.add((run._in_step, torch.backends.cudnn.benchmark)))
+    run.train()
+    assert seen == {(True, True), (False, False)} and not torch.backends.cudnn.benchmark
+
+
+def test_a_checkpoint_gets_only_cpu_tensors():
+    class Elsewhere(torch.Tensor):
+        def cpu(self):
+            return "moved"
+
+    tensor = torch.ones(1).as_subclass(Elsewhere)
+    assert storable({"optimizer": {0: {"momentum": tensor}}, "list": [(tensor,)]}) == {
+        "optimizer": {0: {"momentum": "moved"}},
+        "list": [("moved",)],
+    }

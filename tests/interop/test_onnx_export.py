@@ -15,6 +15,7 @@ from tiny import ATSS, CLASSES, GUIDED_ATSS, guided, random_boxes, shrinking, ti
 from guided_atss import Predictor, UserError
 from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.cli import main
+from guided_atss.interop.onnx.export import is_exported
 from guided_atss.interop.onnx.graph import TensorDetector
 from guided_atss.interop.onnx.ops import OPSET, TRANSLATIONS
 from guided_atss.interop.onnx.verify import open_session, run_onnx, run_torch, verify
@@ -153,6 +154,7 @@ def test_a_threshold_means_what_it_does_in_predict(tmp_path):
     main(["export", str(checkpoint), str(path), f"model.selector.score_threshold={threshold}"])
     (found,) = run_onnx(open_session(str(path)), images)
     np.testing.assert_allclose(found[:, 4], scores[:2], rtol=1e-4)
+    assert is_exported(path) and not is_exported(checkpoint)
     with pytest.raises(SystemExit, match="an ONNX file, where a checkpoint is needed"):
         main(["predict", str(path), "a.jpg", f"--output={tmp_path / 'out'}"])
 
