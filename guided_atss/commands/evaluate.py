@@ -56,7 +56,7 @@ def evaluate(
     logger.info(f"Scoring the split '{name}' on {detector.runtime}.")
     with ExitStack() as stack:
         folder = ReportFolder(output_dir) if output_dir and comm.is_main_process() else None
-        in_main_process(lambda: folder and stack.enter_context(folder).check(EVAL_FILES))
+        in_main_process(lambda: stack.enter_context(folder).check(EVAL_FILES) if folder else None)
         with folder.writing() if folder else nullcontext() as scratch:  # the detections are safe before the report
             results, evaluator = score_split(detector, records, name, dataset.category_ids, scratch, cfg)
             if folder:

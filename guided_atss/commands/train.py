@@ -44,7 +44,7 @@ def _refuse_other_class_count(overrides: Sequence[str], count: int) -> None:
 def _refuse_idle_overrides(overrides: Sequence[str], trainer: Trainer) -> None:
     """A config may share settings with others that this run does not need. On the command line they are meant."""
     train, data, model = trainer.settings, trainer.data_settings, trainer.model
-    idle = {}
+    idle: dict[str, str] = {}
     if train.max_iter:
         idle |= dict.fromkeys(["train.epochs", "train.min_iter"], "train.max_iter sets the length")
     if train.patience and trainer.plan.eval_period >= trainer.max_iter:

@@ -35,9 +35,10 @@ class Mapper:
     def __call__(self, record: dict) -> Input:
         photo = T.AugInput(self.preprocessor.read(record["file_name"]))
         transforms = T.AugmentationList(list(self.augmentations))(photo)
-        shape = photo.image.shape[:2]
+        height, width = photo.image.shape[:2]
         resized = any(isinstance(transform, T.ResizeTransform) for transform in transforms.transforms)
-        crop, size = self._zoom(*shape, size=shape if resized else self.preprocessor.input_size(*shape))
+        size = (height, width) if resized else self.preprocessor.input_size(height, width)
+        crop, size = self._zoom(height, width, size)
         pixels = crop.apply_image(photo.image)
         transforms = T.TransformList([transforms, crop, T.ResizeTransform(*pixels.shape[:2], *size)])
 
