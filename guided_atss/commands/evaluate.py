@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Sequence
-from itertools import compress
 from contextlib import ExitStack, nullcontext
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,11 @@ from ..checkpoint.pretrained import read_weights
 from ..checkpoint.spec import ModelSpec
 from ..config.overrides import is_overridden
 from ..config.settings import DataSettings, TrainSettings, read_settings
+from ..config.zoo import dataset_names
 from ..data.dataset import Dataset
 from ..data.fingerprints import same_file
 from ..data.holdout import History, labels_digest, recover_history, unseen
 from ..data.splits import SCORING, role
-from ..config.zoo import dataset_names
 from ..engine.builders import score_split
 from ..engine.launch import in_main_process
 from ..engine.report_folder import EVAL_FILES, ReportFolder

@@ -1,5 +1,6 @@
 """The default data loaders, and what lets a user's own take their place."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -99,3 +100,15 @@ def require_channel_order(loader: Any, spec: ModelSpec) -> None:
         if given != wanted and given in ("RGB", "BGR"):
             raise UserError(f"The mapper gives {given} images, and the model takes {wanted}. Set its image_format.")
         loader = getattr(loader, "dataset", None)
+
+
+def apart_from(validation: Sequence[dict], batches: Iterable[list[Input]]) -> Iterator[list[Input]]:
+    """The batches of a user's loader, which need not know that some images are set aside."""
+    names = {os.path.abspath(record["file_name"]) for record in validation}
+    for batch in batches:
+        if shared := names.intersection(os.path.abspath(item.get("file_name", "")) for item in batch):
+            raise UserError(
+                f"The training loader gives {min(shared)}, which also validates, so scores would flatter. "
+                "Name a separate validation split, or train on Trainer.load_data(cfg).train."
+            )
+        yield batch

@@ -35,7 +35,7 @@ from .builders import LazyConfigTrainer, joined
 from .checkpointer import Checkpointer, restored
 from .hooks import SaveProgress, ShowProgress, Validate, WriteMetrics
 from .launch import in_main_process
-from .loaders import endless, plain_mapper, require_channel_order
+from .loaders import apart_from, endless, plain_mapper, require_channel_order
 from .monitor import Diverged, LossMonitor
 from .run_folder import EVENTS, RunFolder
 from .run_report import holding, write_run_report
@@ -308,7 +308,7 @@ class Trainer(LazyConfigTrainer):
             self.data_loader.start = self.start_iter
         elif self.start_iter and self.data_loader is self._built_loader:
             self._start_loader()
-        self._batches = endless(self.data_loader)
+        self._batches = apart_from(self.data.val, endless(self.data_loader))
         try:
             with cudnn_tuning(steps >= TUNED_RUN), suppress(StopEarly):
                 TrainerBase.train(self, self.start_iter, self.max_iter)

@@ -186,15 +186,19 @@ def test_stock_hooks_work_with_the_default_parts(scenes, tmp_path):
     assert Trainer.test(cfg, trainer.model)["bbox"]["AP"] == results["bbox"]["AP"]
 
 
-def test_a_mapper_of_the_wrong_channel_order_is_refused(scenes):
+@pytest.mark.parametrize(
+    ("order", "split", "message"),
+    [("BGR", "train", "gives BGR images, and the model takes RGB"), ("RGB", "val", "which also validates")],
+)
+def test_a_loader_that_would_give_wrong_results_is_refused(scenes, tmp_path, order, split, message):
     class Mine(Trainer):
         @classmethod
         def build_train_loader(cls, cfg):
-            mapper = DatasetMapper(True, augmentations=[], image_format="BGR")
-            return build_detection_train_loader(cls.load_data(cfg).train, mapper=mapper, total_batch_size=2)
+            mapper = DatasetMapper(True, augmentations=[], image_format=order)
+            return build_detection_train_loader(getattr(cls.load_data(cfg), split), mapper=mapper, total_batch_size=2)
 
-    with pytest.raises(UserError, match="gives BGR images, and the model takes RGB"):
-        Mine(tiny_config(ATSS, f"data.source={scenes}"))
+    with pytest.raises(UserError, match=message):
+        Mine(tiny_config(ATSS, f"data.source={scenes}", f"train.output_dir={tmp_path}")).train()
 
 
 @pytest.fixture
