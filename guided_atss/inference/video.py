@@ -79,6 +79,7 @@ class VideoReader:
 
     def __init__(self, path: str | Path) -> None:
         self.path = path
+        av.logging.set_level(None)  # PyAV's default. torchvision has FFmpeg's threads log into Python, which can hang.
         unreadable = UserError(f"{path}: not a video that can be read. Copy it again, or save it as MP4.")
         try:
             self._container = av.open(f"file:{path}", container_options=_OPEN_OPTIONS, metadata_errors="replace")
