@@ -16,7 +16,8 @@ _EXPORTS = {
     "Trainer": "engine.trainer",
     "UserError": "utils.errors",
     "add_guided_atss_config": "config.yacs",
-    "allow": "checkpoint.spec",
+    "allow": "config.allowlist",
+    "config_file": "config.shipped",
     "load_config": "config.loading",
 }
 __all__ = list(_EXPORTS)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Arguments = argparse.Namespace
 SKIP_HELP = "leave out the images that `guided-atss check` refuses, rather than stop"
+IMPORT_HELP = "run this module or file of yours first, and let checkpoints and YAML configs build its classes"
 DATA_HELP = "a COCO, VOC or YOLO folder, or the name of a data set registered with Detectron2"
 
 
@@ -33,6 +34,10 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     show_messages()
     with exit_on_user_error():
+        if args.imports:
+            from .config.allowlist import import_parts
+
+            import_parts(args.imports)
         args.run(args)
 
 
@@ -43,6 +48,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     def command(name: str, run: Callable[[Arguments], None], runs_model: bool = False) -> Callable[..., object]:
         own = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
         own.set_defaults(run=run)
+        own.add_argument("--import", dest="imports", action="append", default=[], metavar="MODULE", help=IMPORT_HELP)
         if runs_model:
             own.add_argument("checkpoint", type=Path, help="such as RUN/model_best.pth")
             own.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
@@ -170,7 +176,7 @@ def _train(args: Arguments) -> None:
     if args.epochs is not None:
         flags |= {"train.epochs": args.epochs, "train.min_iter": 0, "train.max_iter": "null"}
     overrides = [f"{key}={value}" for key, value in flags.items() if value is not None] + args.overrides
-    job = Job(partial(train, resume=args.resume, overwrite=args.overwrite), args.config, overrides)
+    job = Job(partial(train, resume=args.resume, overwrite=args.overwrite), args.config, overrides, args.imports)
     job.launch(args.resume or args.overwrite, args.num_gpus)
 
 

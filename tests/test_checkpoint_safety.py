@@ -1,10 +1,10 @@
 """Checkpoints that someone has edited. The "code" that they name only creates a file in the test's own folder."""
 
 import copy
-import dataclasses
 import os
 import zipfile
 
+import numpy as np
 import pytest
 import torch
 from detectron2.config import LazyCall as L
@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 from tiny import ATSS, CLASSES, guided, tiny_config, tiny_model, tiny_spec
 
 from guided_atss import Predictor, Trainer, UserError, allow
-from guided_atss.checkpoint import spec as descriptions
 from guided_atss.checkpoint.file import Checkpoint
-from guided_atss.checkpoint.spec import ModelSpec, name_of
+from guided_atss.checkpoint.spec import ModelSpec
 from guided_atss.cli import main
+from guided_atss.config import allowlist
+from guided_atss.config.allowlist import name_of
 from guided_atss.config.settings import DataSettings
 from guided_atss.modeling import BoxCoder, ResNet
 
@@ -25,7 +26,7 @@ ABSENT = object()
 
 @pytest.fixture(scope="module")
 def sound():
-    return dict(format=1, description=dataclasses.asdict(tiny_spec()), model=tiny_model().state_dict(), training={})
+    return dict(format=2, description=tiny_spec().stored(), model=tiny_model().state_dict(), training={})
 
 
 @pytest.fixture
@@ -47,8 +48,7 @@ def edited(sound, tmp_path):
 
 @pytest.fixture(autouse=True)
 def own_lists(monkeypatch):
-    monkeypatch.setattr(descriptions, "_allowed", dict(descriptions._allowed))
-    monkeypatch.setattr(descriptions, "_trusted", {})
+    monkeypatch.setattr(allowlist, "_users_parts", {})
 
 
 class MakesFolder:
@@ -64,7 +64,7 @@ def own_coder(note):
 
 
 def test_another_callable_is_refused_before_anything_is_built(edited, tmp_path, monkeypatch):
-    monkeypatch.setitem(descriptions._allowed, name_of(ResNet), lambda **_: pytest.fail("built"))
+    monkeypatch.setitem(allowlist._users_parts, name_of(ResNet), lambda **_: pytest.fail("built"))
     path = edited("description/model/selector", {"_target_": "os.makedirs", "name": str(tmp_path / "ran")})
     for command in ["predict", "a.jpg", "--output=out"], ["export", "a.onnx"], ["eval", "--data=x", "data.size=64"]:
         with pytest.raises(SystemExit, match=r"needs 'os\.makedirs'"):
@@ -112,18 +112,33 @@ def test_no_overrides_change_nothing(name):
     assert tiny_spec(name).overridden([]) == tiny_spec(name)
 
 
-def test_a_config_vouches_for_its_own_parts_only_with_its_own_text(edited):
-    def stranger(note):
-        return edited("description/model/coder", {"_target_": name_of(own_coder), "note": note})
-
+def test_a_config_trusts_its_own_parts_for_itself_alone(edited):
     cfg = tiny_config()
     cfg.model.coder = L(own_coder)(note="mine")
     ModelSpec.of(cfg.model, DataSettings(), CLASSES, [1, 2, 3]).overridden(["data.size=64"]).build()
-    Predictor(stranger("mine"))
+    path = edited("description/model/coder", {"_target_": name_of(own_coder), "note": "mine"})
     with pytest.raises(UserError, match="allow"):
-        Predictor(stranger("theirs"))
+        Predictor(path)
     allow(own_coder)
-    Predictor(stranger("theirs"))
+    Predictor(path)
+
+
+def test_importing_a_module_allows_its_own_classes_and_nothing_else(edited, tmp_path, monkeypatch):
+    code = "from pathlib import Path\nfrom guided_atss.modeling import BoxCoder\nclass Coder(BoxCoder): pass\n"
+    (tmp_path / "my_coders.py").write_text(code + "def touch(name): Path(name).touch()")
+    monkeypatch.chdir(tmp_path)
+    for module in "my_coders", tmp_path / "my_coders.py":
+        Predictor(edited("description/model/coder", {"_target_": "my_coders.Coder"}), imports=[module])
+    for name in "my_coders.touch", "my_coders.Path", "pathlib.Path":
+        with pytest.raises(UserError, match="not an allowed part"):
+            Predictor(edited("description/model/coder", {"_target_": name, "name": "ran"}), imports=["my_coders"])
+    with pytest.raises(SystemExit, match="my_codres cannot be imported"):
+        main(["configs", "--import", "my_codres"])
+
+
+def test_numpy_numbers_in_a_hooks_state_leave_a_checkpoint_readable(edited):
+    state = {"best": np.float64(0.5), "step": np.int64(3), "mean": np.float32(2)}
+    assert Checkpoint.load(edited("training/hooks", state)).training["hooks"] == {"best": 0.5, "step": 3, "mean": 2}
 
 
 def itself():
@@ -149,7 +164,8 @@ def doubling(times):
         ("description/max_size", "96", "max_size must be"),
         ("description/model", {}, "no class"),
         ("description/model", {"_target_": name_of(BoxCoder)}, "not a network"),
-        ("description/model/coder/_target_", ["a"], "not a model part"),
+        ("description/model/coder/_target_", ["a"], "not an allowed part"),
+        ("description/model/coder/stds", {"_class_": "os.system"}, "not an allowed part"),
         ("description/model/coder/stds", itself(), "too deeply nested"),
         ("description/model/coder/stds", doubling(20), "20,000 values"),
         ("description/model/coder/stds", torch.ones(4), r"model\.coder\.stds is a Tensor"),

@@ -264,8 +264,9 @@ def test_timm_backbones_take_plain_names_only(name, monkeypatch):
         TimmBackbone(name=name)
 
 
-def test_a_backbone_of_detectron2():
-    node = tiny_config().model
+def test_a_backbone_of_detectron2_trains_resumes_and_reloads(scenes, tmp_path):
+    cfg = tiny_config(ATSS, f"data.source={scenes}", f"train.output_dir={tmp_path}")
+    node = cfg.model
     node.backbone.in_features = ["s2", "s3", "s4"]
     node.backbone.bottom_up = L(RegNet)(
         stem_class=SimpleStem,
@@ -279,4 +280,12 @@ def test_a_backbone_of_detectron2():
         norm="BN",
         out_features=["s2", "s3", "s4"],
     )
-    assert_learns(instantiate(node))
+    Trainer(cfg).train()
+    stored = load_config(tmp_path / "config.yaml", ["train.max_iter=3"])
+    assert stored.model.head.num_classes == len(CLASSES)
+    resumed = Trainer(stored)
+    resumed.resume_or_load(resume=True)
+    assert resumed.start_iter == 2
+    model = Checkpoint.load(tmp_path / "model_final.pth").build()
+    assert isinstance(model.backbone.bottom_up.stem, SimpleStem)
+    assert_learns(model)

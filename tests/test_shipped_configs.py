@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from detectron2.config import LazyConfig, instantiate
+from detectron2.config import instantiate
 from detectron2.structures import Boxes, Instances, PolygonMasks
 from detectron2.utils.events import EventStorage
 from tiny import ATSS, CLASSES, random_boxes, random_input, tiny_config
@@ -15,6 +15,7 @@ from guided_atss import load_config, modeling
 from guided_atss.checkpoint.spec import ModelSpec
 from guided_atss.config.settings import DataSettings, TrainSettings, read_settings
 from guided_atss.config.shipped import find_config, shipped_configs
+from guided_atss.config.yaml_file import save_config
 from guided_atss.engine.solver import build_optimizer
 
 PROJECTS = Path(__file__).parents[1] / "projects"
@@ -67,8 +68,7 @@ def test_builds_steps_and_reloads(path, overrides, tmp_path):
     exported = [f"guided_atss.modeling.{name}" for name in modeling.__all__]
     assert all(name in exported or name.startswith("detectron2.") for name in targets(spec.model))
 
-    LazyConfig.save(cfg, str(tmp_path / "config.yaml"))
-    assert [file.name for file in tmp_path.iterdir()] == ["config.yaml"]  # no pickle beside it
+    save_config(cfg, tmp_path / "config.yaml")
     assert describe(load_config(tmp_path / "config.yaml")) == spec
 
     model = spec.build()

@@ -11,11 +11,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny import random_input, tiny_model
+from tiny import ATSS, GUIDED_ATSS, guided, random_input, tiny_model, tiny_spec
 
-from guided_atss import Predictor
+from guided_atss import Predictor, load_config
 from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.cli import main
+from guided_atss.config.upgrade import upgrade_model
 
 
 @pytest.mark.parametrize("name", ["default", "guided_atss_R_18", "guided_atss_aligned", "ga_faster_rcnn_R_18"])
@@ -31,6 +32,39 @@ def test_a_stored_run_predicts_and_resumes(name, scenes, tmp_path):
     config = str(tmp_path / "config.yaml")
     main(["train", config, f"--data={scenes}", f"--output={tmp_path}", "--resume", "train.max_iter=9"])
     assert Checkpoint.load(final).training["iteration"] == 8
+
+
+FORMAT_1_CRITERIA = {
+    ATSS: dict(box_loss="giou", box_weight=2.0, across_ranks=True, alpha=0.25, gamma=2.0, beta=0.5),
+    guided("ga_retinanet"): dict(box_loss="smooth_l1", beta=0.04),
+    guided("ga_rpn"): dict(class_loss="bce", box_loss="smooth_l1", beta=1.0),
+}
+
+
+@pytest.mark.parametrize("name", FORMAT_1_CRITERIA)
+def test_format_1s_flags_become_parts_with_the_same_losses(name):
+    def losses(spec):
+        torch.manual_seed(0)
+        return spec.build()([random_input()])
+
+    older = tiny_spec(name)
+    stage = older.model.get("proposal_generator", older.model)
+    stage["criterion"] = {"_target_": "guided_atss.modeling.Criterion", **FORMAT_1_CRITERIA[name]}
+    stage["head"].update(adaption="adaption" in stage["head"], identity_adaption=False)
+    upgrade_model(older.model)
+    assert losses(older) == losses(tiny_spec(name))
+
+
+def test_format_1s_overrides_still_apply():
+    model = load_config(GUIDED_ATSS, ["model.head.aligned_adaption=false", "model.head.identity_adaption=true"]).model
+    assert model.head.adaption == {"_target_": "guided_atss.modeling.FeatureAdaption", "channels": 256}
+    model = load_config(GUIDED_ATSS, ["model.head.adaption=false", "model.criterion.gamma=1.5"]).model
+    assert (model.head.adaption, model.criterion.class_loss.gamma) == (None, 1.5)
+    criterion = load_config(ATSS, ["model.criterion.class_loss=quality", "model.head.centerness=false"]).model.criterion
+    assert (criterion.class_loss._target_, criterion.box_weighting) == (
+        "guided_atss.modeling.QualityFocalLoss",
+        "quality",
+    )
 
 
 def test_the_changelogs_overrides_restore_the_older_guided_atss(tmp_path):

@@ -2,25 +2,35 @@
 
 import dataclasses
 import zipfile
-from contextlib import suppress
+from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
-from ..config.upgrade import upgrade_model
+from ..config.allowlist import name_of
+from ..config.upgrade import upgrade_checkpoint_model
 from ..modeling import TwoStageDetector
+from ..modeling.meta_arch.base import INPUT_KEYS
 from ..utils.errors import UserError, as_user_error
 from ..utils.files import replacing
 from ..utils.text import printable
 from .limits import AllocationLimit, are_stored, is_name
-from .spec import ModelSpec, name_of
+from .spec import ModelSpec
 
 FORMAT = 2
 TRIAL_SIZE = 64
+
+# In format 1, and in Detectron2's files, a hook's state may hold NumPy's numbers, such as a best score.
+_NUMPY_NUMBERS: list[Any] = [
+    np.dtype,
+    np.float64(0).__reduce__()[0],
+    *{type(np.dtype(code)) for code in "?bhilqBHILQefd"},
+]
 
 
 @dataclass
@@ -30,9 +40,11 @@ class Checkpoint:
     training: dict[str, Any] = dataclasses.field(default_factory=dict)  # step and score, and all that a resume needs
 
     def save(self, path: str | Path) -> None:
-        spec = dataclasses.asdict(self.spec)
+        spec, weights = self.spec.stored(), OrderedDict(self.weights)
+        # PyTorch hands this to the model that loads the weights, so it reaches one under Detectron2's checkpointer too.
+        weights._metadata = {"": {key: self.spec.model.get(key) for key in INPUT_KEYS}}  # type: ignore[attr-defined]
         with replacing(Path(path)) as file:
-            torch.save(dict(format=FORMAT, description=spec, model=self.weights, training=self.training), file)
+            torch.save(dict(format=FORMAT, description=spec, model=weights, training=self.training), file)
 
     @classmethod
     def load(cls, path: str | Path) -> "Checkpoint":
@@ -53,8 +65,9 @@ class Checkpoint:
                 raise UserError("model must hold ordinary tensors, and training a dict.")
             if not all(isinstance(name, str) and is_name(name) for name in weights):
                 raise UserError("The tensors of model must have names.")
-            spec = ModelSpec(**content["description"])
-            upgrade_model(spec.model)
+            spec = ModelSpec(**{**content["description"], "own_parts": {}})
+            if content["format"] == 1:
+                upgrade_checkpoint_model(spec.model)
             return cls(spec, dict(weights), training)
         except (KeyError, TypeError, UserError) as error:
             fault = printable(str(error))[:500].rstrip(".")
@@ -83,10 +96,15 @@ def smoke_test(model: nn.Module) -> None:
     proposals = Instances(
         size, proposal_boxes=Boxes(torch.tensor([[0.0, 0.0, *size]])), objectness_logits=torch.zeros(1)
     )
-    gpu_only = suppress(NotImplementedError)
-    with as_user_error("The model does not run as described"), gpu_only, torch.no_grad():
-        (output,) = model([{"image": torch.zeros(3, *size, dtype=torch.uint8), "proposals": proposals}])
-        output["instances" if "instances" in output else "proposals"]
+    with as_user_error("The model does not run as described"), torch.no_grad():
+        try:
+            (output,) = model([{"image": torch.zeros(3, *size, dtype=torch.uint8), "proposals": proposals}])
+        except NotImplementedError as error:
+            if "cpu" in str(error).lower():  # a layer that runs on a GPU only
+                return
+            raise
+        if not ("instances" in output or "proposals" in output):
+            raise ValueError("its result has neither instances nor proposals")
 
 
 def read_tensors(path: str | Path) -> dict[str, Any]:
@@ -95,7 +113,7 @@ def read_tensors(path: str | Path) -> dict[str, Any]:
         raise UserError(f"{path}: no such checkpoint. A run folder has model_best.pth and model_final.pth.")
     if Path(path).suffix.lower() == ".onnx":
         raise UserError(f"{path}: an ONNX file, where a checkpoint is needed. Give the .pth that it was exported from.")
-    with open(path, "rb") as file:
+    with open(path, "rb") as file, torch.serialization.safe_globals(_NUMPY_NUMBERS):
         try:
             content = None if _inflates(path) else torch.load(file, map_location="cpu", weights_only=True)
         except Exception:  # damaged input can raise nearly anything

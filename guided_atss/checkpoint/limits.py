@@ -1,4 +1,4 @@
-"""Limits on what a stranger's checkpoint can make this process walk through or allocate."""
+"""Limits on what an untrusted checkpoint can make this process walk through or allocate."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -15,7 +15,7 @@ _FACTORIES = {torch.empty, torch.full, torch.ones, torch.rand, torch.randn, torc
 
 
 def check_plain(model: Any) -> None:
-    """A model's description is a modest tree of plain values. In a file, it could even hold itself."""
+    """A model's spec is a modest tree of plain values. In a file, it could even hold itself."""
     pending: list[tuple[Any, str, int]] = [(model, "model", 0)]
     for _ in range(MAX_VALUES):
         if not pending:

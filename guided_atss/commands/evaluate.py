@@ -10,6 +10,7 @@ from typing import Any
 from detectron2.utils import comm
 from omegaconf import DictConfig
 
+from ..checkpoint.conventions import spec_for_scoring
 from ..checkpoint.file import Checkpoint
 from ..checkpoint.pretrained import read_weights
 from ..checkpoint.spec import ModelSpec
@@ -106,14 +107,16 @@ def evaluate_config(cfg: DictConfig, overrides: Sequence[str] = ()) -> dict[str,
     backbone_only = not source or source.startswith(("timm/", "detectron2://ImageNetPretrained/"))
     if backbone_only or (folder.resume_point and not is_overridden(overrides, "train.init_checkpoint")):
         source = str(folder.resume_point or folder.final)
-    weights, trained = read_weights(str(source))
+    weights, trained, conventions = read_weights(str(source))
     if trained and not (is_overridden(overrides, "data.size") or is_overridden(overrides, "data.max_size")):
         data.size, data.max_size = trained.spec.size, trained.spec.max_size
     logger.info(f"Weights: {source}, at a size of {data.size}/{data.max_size}.")
     names = trained.spec if trained else open_dataset(data)
     spec = ModelSpec.of(cfg.model, data, names.classes, names.category_ids)
     if trained:
-        spec.pixel_rule = trained.spec.pixel_rule
+        spec = spec_for_scoring(trained.spec, spec, str(source))
+    elif conventions:
+        conventions.require_of(spec, str(source))
     checkpoint = Checkpoint(spec, weights, trained.training if trained else {})
     return evaluate(
         checkpoint, data, device=settings.device, precision=settings.precision, output_dir=folder.evaluation, cfg=cfg

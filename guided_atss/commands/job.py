@@ -7,6 +7,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from ..config.allowlist import import_parts
 from ..config.loading import load_config
 from ..engine.launch import launch
 from ..engine.run_folder import RunFolder
@@ -19,9 +20,11 @@ class Job:
     command: Callable[[DictConfig, Sequence[str]], object]
     config: str
     overrides: Sequence[str]
+    imports: Sequence[str] = ()
 
     @cached_property
     def cfg(self) -> DictConfig:
+        import_parts(self.imports)
         return load_config(self.config, self.overrides)
 
     def __getstate__(self) -> dict[str, Any]:

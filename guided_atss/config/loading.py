@@ -14,6 +14,7 @@ from .overrides import apply_overrides
 from .settings import SECTIONS
 from .shipped import find_config
 from .upgrade import upgrade_model
+from .yaml_file import read_yaml
 from .zoo import add_zoo_defaults, translate_zoo_settings
 
 PARTS = ("model", "optimizer", "lr_multiplier", *SECTIONS)
@@ -24,11 +25,11 @@ PathManager.set_logging(False)  # iopath 0.1.9's telemetry prints a traceback on
 def load_config(name: str | Path, overrides: Iterable[str] = ()) -> DictConfig:
     """A config with ``model``, ``optimizer``, ``lr_multiplier``, and every setting of ``data`` and ``train``.
 
-    A config is a program: load only those that you trust.
+    A Python config is a program: load only those that you trust. A YAML config is data.
     """
     path = find_config(name).resolve()  # Detectron2 follows a config's relative imports by cutting this path
     try:
-        cfg = OmegaConf.load(path) if path.suffix in (".yaml", ".yml") else LazyConfig.load(str(path))
+        cfg = read_yaml(path) if path.suffix.lower() in (".yaml", ".yml") else LazyConfig.load(str(path))
     except UserError:
         raise
     except Exception as error:

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, get_type_hints
 
 import yaml
@@ -49,13 +49,26 @@ def is_overridden(overrides: Iterable[str], key: str) -> bool:
     return any(override.removeprefix("+").startswith(f"{key}=") for override in overrides)
 
 
-def target_of(node: DictConfig) -> Any:
-    """What a node builds. A YAML config and an override give it by name."""
+def target_of(node: Mapping) -> Any:
+    """What a node builds. An override gives it by name."""
     target = node.get("_target_")
     try:
         return locate(target) if isinstance(target, str) else target
     except ImportError:
         raise UserError(f"The _target_ '{target}' cannot be imported. Give its module and name.") from None
+
+
+def argument_defaults(target: Any) -> dict[str, Any]:
+    """The named arguments of a class or function, with those that it passes on to its bases; None for no default."""
+    defaults: dict[str, Any] = {}
+    for base in getattr(target, "__mro__", [target]):
+        parameters = inspect.signature(base).parameters.values()
+        for parameter in parameters:
+            if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                defaults.setdefault(parameter.name, None if parameter.default is parameter.empty else parameter.default)
+        if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
+            break
+    return defaults
 
 
 def literal(text: str) -> str:
@@ -80,17 +93,10 @@ def _parse(key: str, text: str, current: Any) -> Any:
 def _keys(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every key that may be set, with its present value or its default."""
     if isinstance(node, DictConfig) and "_target_" in node:
-        target = target_of(node)
-        for base in getattr(target, "__mro__", [target]):
-            parameters = inspect.signature(base).parameters.values()
-            for parameter in parameters:
-                if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-                    yield prefix + parameter.name, None if parameter.default is parameter.empty else parameter.default
-            if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
-                break
+        yield from ((prefix + name, default) for name, default in argument_defaults(target_of(node)).items())
     names: Iterable[Any] = node if isinstance(node, DictConfig) else range(len(node))
     for name in names:
-        refers = OmegaConf.is_interpolation(node, name)
+        refers = OmegaConf.is_interpolation(node, name) or OmegaConf.is_missing(node, name)
         yield f"{prefix}{name!s}", None if refers else node[name]
         if not refers and OmegaConf.is_config(node[name]):
             yield from _keys(node[name], f"{prefix}{name!s}.")

@@ -17,9 +17,15 @@ def shipped_configs() -> dict[str, str]:
     return {f"{path.parent.name}/{path.stem}": text.partition("\n")[0] for path, text in docstrings.items()}
 
 
+def config_file(name: str) -> str:
+    """The path of a shipped config, such as "yacs/atss_R_50_FPN_1x.yaml", wherever the package is installed."""
+    return str(find_config(name).resolve())
+
+
 def find_config(name: str | Path) -> Path:
-    """A path as it is, or the file of a shipped name."""
-    for path in Path(name), ROOT / name, ROOT / f"{name}.py":
+    """A path as it is, or the file of a shipped name, which may start with "configs/"."""
+    shipped = str(name).removeprefix("configs/")
+    for path in Path(name), ROOT / shipped, ROOT / f"{shipped}.py":
         if path.is_file():
             return path
     hint = did_you_mean(str(name), shipped_configs())

@@ -39,6 +39,13 @@ def upgrade_model(model: Any) -> None:
                 _adaption_as_node(head)
 
 
+def upgrade_checkpoint_model(model: dict[str, Any]) -> None:
+    """Also what only the format's number can tell: a model that named no channel order was trained on BGR."""
+    upgrade_model(model)
+    if _builds(model, "OneStageDetector") or _builds(model, "TwoStageDetector"):
+        model.setdefault("input_format", "BGR")
+
+
 def _losses_as_nodes(criterion: MutableMapping, head: MutableMapping) -> None:
     """The name of the class loss also chose the normalizer, and with the head's centerness the box weighting."""
     class_loss = criterion.setdefault("class_loss", "focal")

@@ -1,14 +1,20 @@
 """Detectron2's YAML route. A YAML names one of our configs, so that no hyper-parameter is written twice."""
 
 from collections.abc import Mapping
-from importlib import import_module
 from typing import Any
 
 from detectron2.config import CfgNode, instantiate
 from detectron2.layers import ShapeSpec
-from detectron2.modeling import BACKBONE_REGISTRY, Backbone, build_backbone
+from detectron2.modeling import (
+    BACKBONE_REGISTRY,
+    META_ARCH_REGISTRY,
+    PROPOSAL_GENERATOR_REGISTRY,
+    Backbone,
+    build_backbone,
+)
 from omegaconf import DictConfig
 
+from .. import modeling
 from ..utils.errors import UserError
 from .loading import load_config
 from .overrides import apply_overrides
@@ -17,8 +23,7 @@ DETECTOR, GUIDED_RPN = "atss/atss_R_50_FPN_1x", "guided_anchoring/ga_faster_rcnn
 
 
 def add_guided_atss_config(cfg: CfgNode) -> None:
-    """Add ``MODEL.GUIDED_ATSS`` to a config from ``get_cfg()``, and fill Detectron2's registries."""
-    import_module("..modeling", __package__)
+    """Add ``MODEL.GUIDED_ATSS`` to a config from ``get_cfg()``. Importing this fills Detectron2's registries."""
     cfg.MODEL.GUIDED_ATSS = CfgNode()
     cfg.MODEL.GUIDED_ATSS.CONFIG = ""  # a shipped name or a path; by default ATSS, or in an R-CNN the guided RPN
     cfg.MODEL.GUIDED_ATSS.OVERRIDES = []  # to that config, such as "model.assigner.topk=7"
@@ -30,19 +35,21 @@ def build_guided_atss_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Backbone
     return instantiate(_model(cfg).backbone)
 
 
-def detector_arguments(cfg: CfgNode) -> dict[str, Any]:
+@META_ARCH_REGISTRY.register()
+def OneStageDetector(cfg: CfgNode) -> modeling.OneStageDetector:
     model, backbone = _model(cfg), build_backbone(cfg)
-    shell = dict(pixel_mean=cfg.MODEL.PIXEL_MEAN, pixel_std=cfg.MODEL.PIXEL_STD, input_format=cfg.INPUT.FORMAT)
-    return _dense_arguments(model, backbone.output_shape()) | shell | {"backbone": backbone}
+    pixels = dict(pixel_mean=cfg.MODEL.PIXEL_MEAN, pixel_std=cfg.MODEL.PIXEL_STD, input_format=cfg.INPUT.FORMAT)
+    return modeling.OneStageDetector(backbone=backbone, **_dense_arguments(model, backbone.output_shape()) | pixels)
 
 
-def rpn_arguments(cfg: CfgNode, shapes: Mapping[str, ShapeSpec]) -> dict[str, Any]:
+@PROPOSAL_GENERATOR_REGISTRY.register()
+def DenseRPN(cfg: CfgNode, shapes: Mapping[str, ShapeSpec]) -> modeling.DenseRPN:
     rpn = _model(cfg).get("proposal_generator")
     if rpn is None:
         raise UserError(f"MODEL.GUIDED_ATSS.CONFIG has no proposal generator. Name one such as {GUIDED_RPN}.")
     if rpn.train_selector is None and cfg.MODEL.META_ARCHITECTURE != "ProposalNetwork":
         raise UserError(f"MODEL.GUIDED_ATSS.CONFIG cannot train a second stage. Name one such as {GUIDED_RPN}.")
-    return _dense_arguments(rpn, shapes)
+    return modeling.DenseRPN(**_dense_arguments(rpn, shapes))
 
 
 def _model(cfg: CfgNode) -> DictConfig:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
 
+from ..checkpoint.conventions import prepare_resume
 from ..checkpoint.file import Checkpoint
 from ..checkpoint.pretrained import read_weights
 from ..utils.console import logger
@@ -64,7 +65,9 @@ class Checkpointer(DetectionCheckpointer):
 
     def _load_file(self, filename: str) -> dict[str, Any]:
         """The parent would run whatever code the file holds."""
-        weights, checkpoint = read_weights(filename, self.model)
+        weights, checkpoint, _ = read_weights(filename, self.model)
+        if checkpoint:
+            prepare_resume(self.model, checkpoint.spec, self.trainer.detector.spec, filename)
         return {**restored(checkpoint.training if checkpoint else {}), "model": weights}
 
 

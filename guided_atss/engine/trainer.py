@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from detectron2.config import LazyConfig
 from detectron2.engine import HookBase, TrainerBase
 from detectron2.engine.hooks import BestCheckpointer, LRScheduler, PeriodicCheckpointer
 from detectron2.utils import comm
@@ -16,8 +15,10 @@ from detectron2.utils.env import seed_all_rng
 from detectron2.utils.events import EventWriter, JSONWriter, TensorboardXWriter
 from omegaconf import DictConfig
 
+from ..checkpoint.conventions import prepare_resume
 from ..checkpoint.file import Checkpoint, load_exactly, smoke_test
 from ..checkpoint.pretrained import load_pretrained
+from ..config.yaml_file import save_config
 from ..config.zoo import loader_node
 from ..data.inputs import Input
 from ..data.loader import TrainLoader
@@ -290,7 +291,7 @@ class Trainer(LazyConfigTrainer):
             folder.clear(keep_checkpoints=not fresh)  # a run killed before its first resume point keeps its best
         folder.remove([folder.scores.name])
         with folder.writing() as scratch:
-            LazyConfig.save(self.cfg, str(scratch / folder.config.name))
+            save_config(self.cfg, scratch / folder.config.name)
         for path in folder.log, folder.metrics:
             folder.claim(path.name)
         with log_to(folder.log) as handler:
@@ -351,6 +352,7 @@ class Trainer(LazyConfigTrainer):
         checkpoint = Checkpoint.load(path)
         if checkpoint.spec.classes != self.data.classes:
             raise UserError(f"{path} has other classes than the data. Fine-tune it with train.init_checkpoint instead.")
+        prepare_resume(self.model, checkpoint.spec, self.setup.spec, str(path))
         if (
             self.data.follow(checkpoint.training, resume=True)
             or checkpoint.spec.pixel_rule != self.setup.spec.pixel_rule

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..checkpoint.file import Checkpoint
+from ..config.allowlist import import_parts
 from ..data.inputs import Input, to_device
 from ..evaluation.objects import PROPOSAL_CLASS, as_detections, found_key
 from ..runtime.acceleration import accelerate, fuse_for_inference
@@ -49,6 +50,7 @@ class Predictor:
         precision: "auto", "bfloat16", "float16" or "float32".
         proposals_from: for Fast R-CNN, the checkpoint of the network that proposes its boxes.
         compile: spend minutes on the first pictures, to be faster on the rest.
+        imports: modules or files that define your own parts of the model, as ``--import`` takes.
 
     Attributes:
         classes: the name of each value of ``pred_classes``.
@@ -67,7 +69,9 @@ class Predictor:
         precision: str = "auto",
         proposals_from: str | Path | None = None,
         compile: bool = False,
+        imports: Sequence[str | Path] = (),
     ) -> None:
+        import_parts(imports)
         check_threshold(threshold)
         loaded = Checkpoint.load(checkpoint)
         if changes := _as_texts(overrides) + ([] if size is None else [f"data.size={size}"]):

@@ -13,19 +13,19 @@ _DETECTRON2_LAYERS = {
 }
 
 
-def pretrained_path(model: nn.Module) -> list[str]:
-    """The names of the nested modules from a detector down to its pretrained network."""
-    path, module, name = [], model, "backbone"
+def pretrained_path(model: nn.Module) -> dict[str, nn.Module]:
+    """The nested modules from a detector's backbone down to its pretrained network, by their tensors' prefixes."""
+    path, module, prefix, name = {}, model, "", "backbone"
     while name and hasattr(module, name):
-        path.append(name)
-        module = getattr(module, name)
+        module, prefix = getattr(module, name), f"{prefix}{name}."
+        path[prefix] = module
         name = getattr(module, "pretrained_part", "bottom_up")
     return path
 
 
 def pretrained_prefix(model: nn.Module) -> str:
     """How the names of the pretrained network's tensors start."""
-    return ".".join(pretrained_path(model)) + "."
+    return max(pretrained_path(model), key=len, default="backbone.")
 
 
 def layer_prefixes(model: nn.Module, role: str) -> tuple[str, ...]:

@@ -25,6 +25,7 @@ from guided_atss.config.settings import DataSettings
 from guided_atss.interop.mmdet.config import Section, parse_config
 from guided_atss.interop.mmdet.file import read_mmdet_file
 from guided_atss.interop.mmdet.settings import translate
+from guided_atss.modeling.meta_arch.base import default_pixel_statistics
 
 RECORDED = Path(__file__).parent / "mmdet_checkpoints"
 PYTORCH_STYLE = [
@@ -113,6 +114,10 @@ def test_mmdetections_shipped_settings_are_ours(name):
     assert family == cases.PAIRS[name].ours
     described = compared(name).spec
     same = described.overridden(f"{key}={str(value).replace(' ', '')}" for key, value in values.items())
+    mean, std = default_pixel_statistics(described.build(), described.input_format)
+    described = described.overridden(
+        [] if described.model["pixel_mean"] else [f"model.pixel_mean={mean}", f"model.pixel_std={std}"]
+    )
     assert_within(described.model, same.model)
 
 

@@ -4,7 +4,8 @@ from detectron2.config import LazyCall as L
 
 from guided_atss.modeling import FeaturePyramid, ResNet
 
-imagenet = dict(pixel_mean=[123.675, 116.28, 103.53], pixel_std=[58.395, 57.12, 57.375], input_format="RGB")
+# The mean and deviation follow train.init_checkpoint, and are ImageNet's where it does not say.
+imagenet = dict(pixel_mean=None, pixel_std=None, input_format="RGB")
 
 backbone = L(FeaturePyramid)(
     bottom_up=L(ResNet)(depth=50, norm="fixed_stats", stride_in_1x1=False, freeze_at=2),

@@ -11,7 +11,7 @@ from ...utils.errors import did_you_mean
 class TimmBackbone(Backbone):
     """A network of timm with random weights. Its maps are named as a ResNet's: "res3" at stride 8, "res4" at 16.
 
-    A checkpoint may come from a stranger, so no argument reaches timm that could make it read a file or the network.
+    A checkpoint may be untrusted, so no argument reaches timm that could make it read a file or the network.
 
     Args:
         name: an architecture, such as "convnext_tiny". Its weights come from ``train.init_checkpoint=timm/NAME``.
@@ -39,10 +39,15 @@ class TimmBackbone(Backbone):
         self.network = timm.create_model(
             name, pretrained=False, features_only=True, drop_path_rate=drop_path_rate, strict_img_size=strict_img_size
         )
-        self.fixed_stats = fixed_stats
+        self.timm_name, self.fixed_stats = name, fixed_stats
         self.channels_last = getattr(self.network, "output_fmt", None) == "NHWC"
         maps: Any = self.network.feature_info
         strides, channels = maps.reduction(), maps.channels()
+        if len(set(strides)) < 2:
+            raise ValueError(
+                f"{name} has maps at stride {strides[0]} only, as a plain ViT has, and TimmBackbone needs a pyramid. "
+                "Choose a network with strides 8, 16 and 32, such as convnext_tiny"
+            )
         self._names = [f"res{stride.bit_length() - 1}" for stride in strides]  # of equal strides, the last counts
         self._out_feature_strides = dict(zip(self._names, strides, strict=True))
         self._out_feature_channels = dict(zip(self._names, channels, strict=True))
@@ -61,7 +66,7 @@ class TimmBackbone(Backbone):
                 module.eval()
         return self
 
-    def rename_from_timm(self, name: str) -> str:
-        """Our name for a tensor of timm's classifier, whose feature extractors flatten or wrap its modules."""
-        spellings = name.replace(".", "_", 1), f"model.{name}", f"body.{name}"
-        return "network." + next((spelling for spelling in spellings if spelling in self._tensor_names), name)
+    def rename_from_timm(self, name: str) -> str | None:
+        """Our name for a tensor of timm's classifier, whose feature extractors flatten, wrap or drop its modules."""
+        spellings = name.replace(".", "_", 1), f"model.{name}", f"body.{name}", name
+        return next((f"network.{spelling}" for spelling in spellings if spelling in self._tensor_names), None)

@@ -1,6 +1,7 @@
 """Anchor-guided feature adaption (Wang et al., CVPR 2019, section 3.3)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from ...ops.adaption import TAPS, adapt, adapt_where, cell_table
 from ...ops.boxes import sizes
 from ...ops.pyramid import flatten_levels, level_shapes, split_levels
+from ...utils.errors import UserError
 from .guidance import Guidance
 
 GROUPS = 4  # of channels, each with its own learned offsets
@@ -50,6 +52,17 @@ class Adaption(nn.Module):
         cells = index + torch.arange(len(index), device=index.device)[:, None] * shapes.shape[1]
         adapted = self.norm(adapt(*self._operands(maps, shapes), cells.flatten())).relu_()
         return adapted.unflatten(0, index.shape).mT[..., None]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Detectron2's checkpointer would load the convolution of another kind of adaption with only a warning."""
+        given = {name.removeprefix(prefix) for name in state_dict if name.startswith(prefix)}
+        if "weight" in given and (foreign := given - set(self.state_dict())):
+            raise UserError(
+                f"The weights have {prefix}{min(foreign)}, so they are not those of {type(self).__name__}, and would "
+                "give wrong boxes. Use the config that they were trained with; for older Guided ATSS weights, the "
+                "overrides in CHANGELOG.md."
+            )
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
     def _operands(self, maps: Sequence[Tensor], shapes: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         table = cell_table(level_shapes(maps), shapes.device)

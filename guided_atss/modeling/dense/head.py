@@ -116,7 +116,8 @@ class DenseHead(nn.Module):
 
         deltas = [self.bbox_pred(level) for level in box]
         if self.scales is not None:
-            deltas = [level.float() * scale for level, scale in zip(deltas, self.scales.unbind(), strict=True)]
+            scales = self.scales.unbind() if len(deltas) > 1 else [self.scales]  # ONNX cannot unbind into one
+            deltas = [level.float() * scale for level, scale in zip(deltas, scales, strict=True)]
         centerness = None if self.centerness is None else per_anchor([self.centerness(level) for level in box])[..., 0]
         return Predictions(per_anchor([self.cls_score(level) for level in cls]), per_anchor(deltas), centerness)
 

@@ -10,6 +10,7 @@ from detectron2.modeling import Backbone, detector_postprocess
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
+from ...utils.errors import UserError
 from ..anchors import SIZE_DIVISIBILITY
 from ..dense.criterion import divide_terms
 from ..dense.stage import DenseOutput
@@ -18,6 +19,8 @@ from ..structures import GroundTruth
 
 Inputs = Sequence[dict[str, Any]]
 
+PIXEL_KEYS = ("pixel_mean", "pixel_std")
+INPUT_KEYS = ("input_format", *PIXEL_KEYS)
 DEFAULT_INPUT_FORMAT = "RGB"
 IMAGENET_PIXELS = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]  # the mean and deviation of R, G and B
 
@@ -49,8 +52,8 @@ class DetectorBase(nn.Module):
 
     Args:
         backbone: images are padded to a multiple of its ``size_divisibility``, and of 32.
-        pixel_mean, pixel_std: per input channel, of values from 0 to 255. By default, the ``pixel_statistics`` that
-            the backbone declares for RGB, or else ImageNet's.
+        pixel_mean, pixel_std: per input channel, of values from 0 to 255. None takes those of the weights that
+            training starts from, or else the ``pixel_statistics`` that the backbone declares, or else ImageNet's.
         input_format: the channel order of the images that the model is given, "RGB" or "BGR".
     """
 
@@ -69,13 +72,10 @@ class DetectorBase(nn.Module):
         if input_format not in ("RGB", "BGR"):
             raise ValueError(f"input_format must be 'RGB' or 'BGR', not {input_format!r}")
         self.backbone, self.input_format = backbone, input_format
-        self.size_divisibility, declared, module = SIZE_DIVISIBILITY, IMAGENET_PIXELS, self
-        for name in pretrained_path(self):  # a neck need not repeat what the network under it declares
-            module = getattr(module, name)
-            self.size_divisibility = math.lcm(self.size_divisibility, getattr(module, "size_divisibility", 0) or 1)
-            declared = getattr(module, "pixel_statistics", declared)
-        for name, given, rgb in zip(("pixel_mean", "pixel_std"), (pixel_mean, pixel_std), declared, strict=True):
-            default = rgb if input_format == "RGB" else rgb[::-1]
+        multiples = [getattr(module, "size_divisibility", 0) or 1 for module in pretrained_path(self).values()]
+        self.size_divisibility = math.lcm(SIZE_DIVISIBILITY, *multiples)
+        mean, std = default_pixel_statistics(self, input_format)
+        for name, given, default in ("pixel_mean", pixel_mean, mean), ("pixel_std", pixel_std, std):
             values = torch.tensor(list(default if given is None else given), dtype=torch.float32)
             self.register_buffer(name, values.view(3, 1, 1), persistent=False)
         self.statistics: dict[str, Tensor] = {}  # of the last training step, left on the device
@@ -126,6 +126,15 @@ class DetectorBase(nn.Module):
         images = (batch.images - self.pixel_mean) * (rows / self.pixel_std) * columns
         return self.backbone(images.contiguous(memory_format=torch.channels_last))
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: dict, *others: Any) -> None:
+        """The weights in our checkpoints say what input they were trained on."""
+        if (trained_on := metadata.get("input_format") or self.input_format) != self.input_format:
+            raise UserError(f"The weights were trained on {trained_on}, and the model takes {self.input_format}.")
+        for key in PIXEL_KEYS:
+            if metadata.get(key) is not None:
+                getattr(self, key).copy_(torch.tensor(metadata[key]).view(3, 1, 1))
+        super()._load_from_state_dict(state_dict, prefix, metadata, *others)
+
     def _infer(self, inputs: Inputs, guidance: bool) -> list[dict[str, Any]]:
         output = (self.runner or self.dense)(self.collate(inputs))
         results = []
@@ -136,6 +145,15 @@ class DetectorBase(nn.Module):
                 result["guidance"] = output.guidance.of_image(image, found.image_size, original)
             results.append(result)
         return results
+
+
+def default_pixel_statistics(model: nn.Module, input_format: str) -> tuple[list[float], list[float]]:
+    """The mean and deviation that the model's backbone declares, or else ImageNet's, in this channel order."""
+    mean, std = IMAGENET_PIXELS
+    for module in pretrained_path(model).values():
+        mean, std = getattr(module, "pixel_statistics", (mean, std))
+    order = 1 if input_format == "RGB" else -1
+    return list(mean[::order]), list(std[::order])
 
 
 def image_sizes(inputs: Inputs) -> list[tuple[int, int]]:

@@ -2,28 +2,19 @@
 
 from typing import Any
 
-from detectron2.config import CfgNode, configurable
-from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from ...config.yacs import detector_arguments
 from ..dense.stage import DenseOutput, DenseStage
 from .base import Batch, DetectorBase, Inputs, image_sizes
 
 
-@META_ARCH_REGISTRY.register()
 class OneStageDetector(DenseStage, DetectorBase):
     """A backbone and a dense stage; takes the arguments of ``DetectorBase`` and of ``DenseStage``."""
 
-    @configurable
     def __init__(self, **parts: Any) -> None:
         super().__init__(**parts)
         self.fit_to(self.backbone.output_shape(), self.size_divisibility)
-
-    @classmethod
-    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        return detector_arguments(cfg)
 
     def dense(self, batch: Batch) -> DenseOutput:
         prepared = self.prepare(self.features(batch), batch.image_sizes)

@@ -1,16 +1,12 @@
 """The dense stage as a proposal generator: plain, guided or with any assigner."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from detectron2.config import CfgNode, configurable
-from detectron2.layers import ShapeSpec
-from detectron2.modeling import PROPOSAL_GENERATOR_REGISTRY
 from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor
 
-from ...config.yacs import rpn_arguments
 from ..dense.criterion import divide_terms
 from ..dense.selector import Selector
 from ..dense.stage import DenseOutput, DenseStage
@@ -18,7 +14,6 @@ from ..structures import Detections, GroundTruth
 from .base import split_statistics
 
 
-@PROPOSAL_GENERATOR_REGISTRY.register()
 class DenseRPN(DenseStage):
     """A dense stage with one class, which can replace the RPN of any of Detectron2's R-CNNs.
 
@@ -26,16 +21,11 @@ class DenseRPN(DenseStage):
         train_selector: picks the proposals that a second stage trains on; None where there is no second stage.
     """
 
-    @configurable
     def __init__(self, *, train_selector: Selector | None, **parts: Any) -> None:
         super().__init__(**parts)
         if self.head.num_classes != 1:
             raise ValueError(f"an RPN's head has one class, not {self.head.num_classes}")
         self.train_selector = train_selector
-
-    @classmethod
-    def from_config(cls, cfg: CfgNode, input_shape: Mapping[str, ShapeSpec]) -> dict[str, Any]:
-        return rpn_arguments(cfg, input_shape)
 
     def propose(self, features: dict[str, Tensor], image_sizes: Tensor, gt: GroundTruth | None) -> DenseOutput:
         prepared = self.prepare(features, image_sizes)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from detectron2.modeling import META_ARCH_REGISTRY, ROIHeads
+from detectron2.modeling import ROIHeads
 from detectron2.structures import Boxes, Instances, pairwise_ioa, pairwise_iou
 from torch import Tensor
 
@@ -11,7 +11,6 @@ from .base import Batch, DetectorBase, Inputs, image_sizes
 from .rpn import DenseRPN, as_proposals
 
 
-@META_ARCH_REGISTRY.register()
 class TwoStageDetector(DetectorBase):
     """Faster R-CNN; with no ``roi_heads``, an RPN alone; with no ``proposal_generator``, Fast R-CNN.
 
