@@ -140,8 +140,8 @@ def _import(name: str) -> ModuleType:
 
 @cache
 def _shipped_model_parts() -> Parts:
-    ours = [part for name in modeling.__all__ if isinstance(part := getattr(modeling, name), type)]
-    return {name_of(part): part for part in (*ours, *_listed(_MODEL_PARTS))}
+    ours: list[Callable] = [part for name in modeling.__all__ if isinstance(part := getattr(modeling, name), type)]
+    return {name_of(part): part for part in _listed(_MODEL_PARTS) + ours}
 
 
 @cache
