@@ -23,7 +23,7 @@ def test_exif_rotation_agrees_with_opencv(tmp_path, suffix, orientation):
     exif[0x0112] = orientation
     Image.fromarray(NOISE).save(path := tmp_path / f"a{suffix}", exif=exif, lossless=True, subsampling=0)
     Image.fromarray(NOISE).save(as_png := tmp_path / "b.png", exif=exif)  # OpenCV turns WebP only from 4.13 on
-    expected = cv2.imread(str(as_png if suffix == ".webp" else path))[..., ::-1]
+    expected = cv2.imdecode(np.fromfile(as_png if suffix == ".webp" else path, np.uint8), cv2.IMREAD_COLOR)[..., ::-1]
     assert read_header(path)[:2] == ((40, 60) if orientation > 4 else (60, 40))
     np.testing.assert_allclose(read_image(path), expected.astype(int), atol=2)
     with Image.open(path) as image:
