@@ -172,6 +172,16 @@ def test_detectron2s_checkpointer_refuses_weights_of_the_other_adaption(tmp_path
         DetectionCheckpointer(tiny_model(GUIDED_ATSS, *ours)).load(str(tmp_path / "theirs.pth"))
 
 
+def test_weights_from_detectron2s_trainer_keep_their_pixel_statistics(tmp_path):
+    DetectionCheckpointer(tiny_model(ATSS, "model.pixel_std=[1,2,3]"), str(tmp_path)).save("theirs")
+    path, stock = str(tmp_path / "theirs.pth"), tiny_model()
+    DetectionCheckpointer(stock).load(path)
+    for model in stock, loaded(path)[0]:
+        assert model.pixel_std.flatten().tolist() == [1, 2, 3]
+    with pytest.raises(UserError, match="input_format=RGB"):
+        loaded(path, ATSS, *CAFFE)
+
+
 def test_a_model_that_names_no_channel_order_gets_the_one_that_it_reports():
     cfg = tiny_config()
     del cfg.model.input_format

@@ -42,7 +42,7 @@ class InputConventions(NamedTuple):
         pixels = (spec.model.get(key) or default for key, default in zip(PIXEL_KEYS, defaults, strict=True))
         return cls(spec.input_format, _strides_in_1x1(spec.model.get("backbone")), *pixels)
 
-    def require_of(self, spec: ModelSpec, source: str) -> None:
+    def _require_of(self, spec: ModelSpec, source: str) -> None:
         """Refuse a model that states anything else."""
         stated: dict[str, Any] = {
             "input_format": spec.input_format,
@@ -60,16 +60,18 @@ class InputConventions(NamedTuple):
         if self.pixel_std is None and any(spec.model.get(key) is None for key in PIXEL_KEYS):
             raise UserError(f"{source} does not say how to normalise images. Set model.pixel_mean and model.pixel_std.")
 
-    def apply_to(self, model: nn.Module, spec: ModelSpec, source: str) -> None:
-        """A model that leaves its pixel mean and deviation open takes them from the weights."""
-        self.require_of(spec, source)
+    def apply_to(self, spec: ModelSpec, source: str, model: nn.Module | None = None) -> None:
+        """A spec that leaves the pixel mean and deviation open takes the weights', and so does its built ``model``."""
+        self._require_of(spec, source)
         for key in PIXEL_KEYS:
             values, buffer = getattr(self, key), getattr(model, key, None)
-            if values is not None and buffer is not None and spec.model.get(key) is None:
+            if spec.model.get(key) is not None or (model is not None and buffer is None):
+                continue
+            spec.model[key] = list(values)
+            if buffer is not None:
                 if not _are_close(values, buffer.flatten().tolist()):
                     logger.info(f"model.{key} is {list(values)}, as for {source}.")
                 buffer.copy_(buffer.new_tensor(values).view_as(buffer))
-                spec.model[key] = list(values)
 
 
 def outdated_layers(model: nn.Module, trained: ModelSpec, spec: ModelSpec) -> dict[str, tuple[str, ...]]:
@@ -88,7 +90,7 @@ def outdated_layers(model: nn.Module, trained: ModelSpec, spec: ModelSpec) -> di
 
 def prepare_resume(model: nn.Module, trained: ModelSpec, spec: ModelSpec, source: str) -> None:
     """Give the model the run's pixel statistics, and refuse settings under which its weights mean something else."""
-    InputConventions.of(trained, model).apply_to(model, spec, source)
+    InputConventions.of(trained, model).apply_to(spec, source, model)
     if outdated := outdated_layers(model, trained, spec):
         raise UserError(
             f"{source} was trained with another model.{next(iter(outdated))}. Resume with its config.yaml, or "

@@ -49,7 +49,7 @@ def load_pretrained(model: nn.Module, spec: ModelSpec, source: str) -> Checkpoin
         if trained.spec.classes != spec.classes:
             stale += [name for name in layer_prefixes(model, "class_layers") if "proposal_generator." not in name]
     if conventions is not None:
-        conventions.apply_to(model, spec, source)
+        conventions.apply_to(spec, source, model)
 
     own = model.state_dict()
     fitting = {name: tensor for name, tensor in weights.items() if name in own and own[name].shape == tensor.shape}
@@ -77,7 +77,15 @@ def read_weights(source: str, model: nn.Module | None = None) -> Weights:
         own, prefix = model.state_dict(), pretrained_prefix(model)
         weights = align_and_update_state_dicts(own, weights, c2_conversion=caffe2)
         weights = {name if name in own else prefix + name: tensor for name, tensor in weights.items()}
-    return Weights(weights, None, _BY_AUTHOR.get(author))
+    return Weights(weights, None, _recorded_conventions(stored) or _BY_AUTHOR.get(author))
+
+
+def _recorded_conventions(state: dict) -> InputConventions | None:
+    """What one of our detectors put in its state, if one of Detectron2's trainers saved that."""
+    record = getattr(state, "_metadata", {}).get("", {})
+    if "input_format" not in record:
+        return None
+    return InputConventions(record["input_format"], None, record["pixel_mean"].tolist(), record["pixel_std"].tolist())
 
 
 def _timm_weights(model: nn.Module, source: str) -> Weights:

@@ -116,7 +116,7 @@ def evaluate_config(cfg: DictConfig, overrides: Sequence[str] = ()) -> dict[str,
     if trained:
         spec = spec_for_scoring(trained.spec, spec, str(source))
     elif conventions:
-        conventions.require_of(spec, str(source))
+        conventions.apply_to(spec, str(source))
     checkpoint = Checkpoint(spec, weights, trained.training if trained else {})
     return evaluate(
         checkpoint, data, device=settings.device, precision=settings.precision, output_dir=folder.evaluation, cfg=cfg

@@ -126,13 +126,19 @@ class DetectorBase(nn.Module):
         images = (batch.images - self.pixel_mean) * (rows / self.pixel_std) * columns
         return self.backbone(images.contiguous(memory_format=torch.channels_last))
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Also under Detectron2's trainers, weights say what input they were trained on."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if hasattr(destination, "_metadata"):
+            pixels = {key: getattr(self, key).flatten().clone() for key in PIXEL_KEYS}
+            destination._metadata[prefix[:-1]].update(pixels, input_format=self.input_format)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: dict, *others: Any) -> None:
-        """The weights in our checkpoints say what input they were trained on."""
         if (trained_on := metadata.get("input_format") or self.input_format) != self.input_format:
             raise UserError(f"The weights were trained on {trained_on}, and the model takes {self.input_format}.")
         for key in PIXEL_KEYS:
             if metadata.get(key) is not None:
-                getattr(self, key).copy_(torch.tensor(metadata[key]).view(3, 1, 1))
+                getattr(self, key).copy_(torch.as_tensor(metadata[key]).view(3, 1, 1))
         super()._load_from_state_dict(state_dict, prefix, metadata, *others)
 
     def _infer(self, inputs: Inputs, guidance: bool) -> list[dict[str, Any]]:
