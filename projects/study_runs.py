@@ -10,7 +10,10 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from guided_atss import UserError, load_config
+from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.config.overrides import target_of
+from guided_atss.data.flips import sided_class
+from guided_atss.engine.run_folder import RunFolder
 
 NOT_TRAINING = ("output_dir", "num_classes", "seed")  # the place, what follows from the data, and the subfolder
 
@@ -19,7 +22,7 @@ def find_run(runs: Path, name: str, cfg: DictConfig) -> Path:
     """The folder of the run that trains as ``cfg`` does: the one there is, under any name, or else a new one."""
     key, seed = run_key(cfg), f"seed{cfg.train.seed}"
     for saved in sorted(runs.glob(f"*/{seed}/config.yaml")):
-        if _saved_key(saved, saved.read_bytes()) == key:
+        if _saved_key(saved, saved.read_bytes(), cfg.data.flip_sided_classes) == key:
             return saved.parent
     folder = runs / f"{name}-{key}" / seed
     if (folder / "config.yaml").exists():
@@ -42,10 +45,14 @@ def is_study_file(path: Path) -> bool:
 
 
 @cache
-def _saved_key(path: Path, content: bytes) -> str | None:
-    flipped = [] if b"flip_sided_classes" in content else ["data.flip_sided_classes=true"]  # older runs always did
+def _saved_key(path: Path, content: bytes, flip_sided_classes: bool) -> str | None:
     try:
-        return run_key(load_config(path, flipped))
+        cfg = load_config(path)
+        if b"flip_sided_classes" not in content:  # an older run flipped all, which matters only if a class has a side
+            weights = RunFolder(path.parent).resume_point
+            sided = weights and sided_class(Checkpoint.load(weights).spec.classes, "horizontal")
+            cfg.data.flip_sided_classes = bool(sided) or flip_sided_classes
+        return run_key(cfg)
     except UserError:
         return None
 

@@ -83,6 +83,19 @@ def test_links_are_never_ours_and_unrecorded_files_only_if_recognised(tmp_path):
         assert [name for name in ("old", "photo", "link") if folder.owns(name)] == ["old"]
 
 
+def test_a_folders_record_does_not_reach_outside_it(tmp_path):
+    (run := tmp_path / "run").mkdir()
+    (photo := tmp_path / "photo").write_text("mine")
+    (run / "link").symlink_to(tmp_path)
+    (run / RECORD).write_text("\n".join(f'["{name}", "*"]' for name in ("../photo", photo, "link/photo")))
+    with OutputFolder(run) as folder:
+        folder.remove(folder.names())
+    (run / RECORD).symlink_to(photo)
+    with pytest.raises(OSError, match="symbolic links"), OutputFolder(run) as folder:
+        folder.write_text("a", "")
+    assert photo.read_text() == "mine"
+
+
 @pytest.mark.parametrize("number", STOP_SIGNALS)
 def test_a_signal_stops_at_once_or_when_the_work_is_saved(number):
     done = []

@@ -5,7 +5,7 @@ A spec is plain data and may be untrusted. Building one calls only allowed parts
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -92,7 +92,7 @@ class ModelSpec:
 
     @property
     def needs_proposals(self) -> bool:
-        return self.model.get("proposal_generator", {}) is None
+        return takes_stored_proposals(self.model)
 
     @property
     def max_detections(self) -> int:
@@ -126,6 +126,11 @@ class ModelSpec:
 
     def _limits(self) -> Iterator[tuple[dict, str]]:
         return ((node, key) for node in _detection_nodes(self.model) for key in _LIMIT_KEYS if key in node)
+
+
+def takes_stored_proposals(model: Mapping) -> bool:
+    """Fast R-CNN: two stages, less the first."""
+    return model.get("proposal_generator", {}) is None
 
 
 def _widen_selector(selector: dict | None, detections: int, proposals: bool) -> None:

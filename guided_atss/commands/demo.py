@@ -26,6 +26,6 @@ def demo(folder: Path, overrides: Sequence[str] = (), resume: bool = False) -> N
     cfg.data.source, cfg.train.output_dir = literal(str(folder / "demo_scenes")), literal(str(folder / "demo_run"))
     logger.info(f"Generating scenes in {cfg.data.source}")
     with OutputFolder(Path(cfg.data.source).expanduser()) as scenes:
-        with scenes.writing() as scratch:
+        with scenes.writing(durable=False) as scratch:
             write_scenes(scratch, SCENES)
         train(cfg, overrides, resume=resume, overwrite=not resume)

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from detectron2.utils import comm
 from omegaconf import DictConfig, OmegaConf
 
-from ..checkpoint.spec import ModelSpec
+from ..checkpoint.spec import ModelSpec, takes_stored_proposals
 from ..config.settings import DataSettings, TrainSettings, read_settings
 from ..config.zoo import add_zoo_defaults, dataset_names, loader_node, translate_zoo_settings
 from ..utils.errors import UserError
@@ -76,7 +76,7 @@ def _key(cfg: DictConfig) -> str:
 
 
 def _load_data(cfg: DictConfig, settings: DataSettings) -> TrainingData:
-    needs_proposals = cfg.model.get("proposal_generator", {}) is None and not loader_node(cfg, "train")
+    needs_proposals = takes_stored_proposals(cfg.model) and not loader_node(cfg, "train")
     data = TrainingData.load(settings, needs_proposals)
     for name in dataset_names(cfg, "train")[1:]:
         data.also_train_on(TrainingData.load(dataclasses.replace(settings, train_split=name), False).train)

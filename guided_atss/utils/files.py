@@ -14,7 +14,7 @@ from .errors import UserError
 @contextmanager
 def locked(path: Path, guarded: Path) -> Iterator[BinaryIO]:
     """``path``, open for reading and appending, as the lock on ``guarded``. The lock ends with the process."""
-    with path.open("a+b", buffering=0) as file:
+    with open(path, "a+b", buffering=0, opener=_not_through_a_link) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             taken = not os.path.samestat(os.fstat(file.fileno()), path.stat())  # its last holder removed it meanwhile
@@ -31,16 +31,24 @@ def locked(path: Path, guarded: Path) -> Iterator[BinaryIO]:
                 fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough while a forked worker lives
 
 
+def _not_through_a_link(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW, 0o666)
+
+
 @contextmanager
-def staging(path: Path) -> Iterator[Path]:
-    """A hidden file with the same suffix, which takes the place of ``path`` once it is whole and on disk."""
+def staging(path: Path, durable: bool = True) -> Iterator[Path]:
+    """A hidden file with the same suffix, which takes the place of ``path`` once it is whole.
+
+    A ``durable`` one is on the disk by then, which costs milliseconds.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".partial-{zlib.crc32(os.fsencode(path.name)):08x}{path.suffix}")
     with locked(partial, path) as file:
         try:
             file.truncate(0)
             yield partial
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
             partial.replace(path)
         except BaseException as error:
             partial.unlink(missing_ok=True)

@@ -88,10 +88,10 @@ class OutputFolder:
             refuse_to_replace(self.path / name, lambda path: self.owns(path.relative_to(self.path)))
 
     @contextmanager
-    def stage(self, name: str | Path) -> Iterator[Path]:
+    def stage(self, name: str | Path, durable: bool = True) -> Iterator[Path]:
         """A path to write to, which becomes ``name`` if the block ends without an exception."""
         self.check([name])
-        with staging(self.path / name) as partial:
+        with staging(self.path / name, durable) as partial:
             yield partial
             self.check([name])
             self._note(name, _digest(partial))  # before the rename, so that a kill leaves nothing unrecorded
@@ -103,7 +103,7 @@ class OutputFolder:
             yield file
 
     @contextmanager
-    def writing(self, replaces: str | None = None) -> Iterator[Path]:
+    def writing(self, replaces: str | None = None, durable: bool = True) -> Iterator[Path]:
         """A scratch folder, for code that names its own files. They move here at the end, unless one is refused.
 
         Our other files whose names start with ``replaces`` are then deleted, as they would be out of date.
@@ -114,7 +114,7 @@ class OutputFolder:
             changed = [name for name in names if not _same_content(Path(scratch, name), self.path / name)]
             self.check(changed)
             for name in changed:
-                with self.stage(name) as partial:
+                with self.stage(name, durable) as partial:
                     shutil.copyfile(Path(scratch, name), partial)
         if replaces is not None:
             self.remove(name for name in self.names() if name.startswith(replaces) and name not in names)
@@ -124,7 +124,7 @@ class OutputFolder:
             file.write(text.encode())
 
     def claim(self, name: str | Path) -> Path:
-        """The path of a file that is ours whatever it comes to hold, such as a log."""
+        """The path of a file in the folder itself that is ours whatever it comes to hold, such as a log."""
         self.check([name])
         self._note(name, ANY_CONTENT)
         return self.path / name
@@ -150,7 +150,8 @@ class OutputFolder:
     def _apply(self, name: str, digest: str | None) -> None:
         if digest is None:
             self._digests.pop(name, None)
-        elif not (os.path.isabs(name) or ".." in Path(name).parts):
+        elif not (os.path.isabs(name) or ".." in Path(name).parts or (digest == ANY_CONTENT and os.sep in name)):
+            # A folder may come from anyone, so its record cannot speak for what lies outside, or behind a link.
             self._digests[name].add(digest)
 
     def _read_record(self) -> None:

@@ -37,7 +37,6 @@ for split in "train", "val":
 zoo = get_config("COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.py")
 model, dataloader, train = zoo.model, zoo.dataloader, zoo.train
 optimizer, lr_multiplier = zoo.optimizer, zoo.lr_multiplier
-del zoo
 {change}
 dataloader.train.update(total_batch_size=2, num_workers=0)
 dataloader.test.num_workers = 0
