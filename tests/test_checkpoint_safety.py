@@ -173,6 +173,7 @@ def doubling(times):
         ("description/model/head/channels", 10**9, r"model\.head\.channels is beyond the limit"),
         ("description/model/head/channels", 40_000, "far larger"),
         ("description/model/head/depth", 10**6, "far larger"),
+        ("description/model/pixel_mean", "abc", "three numbers"),
         ("description/model/head/depth", "4", r"model\.head cannot be built"),
         ("description/model/head/norm_groups", 0, r"model\.head cannot be built"),
         ("description/model/head/num_classes", 5, "does not fit the model"),

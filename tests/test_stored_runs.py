@@ -13,7 +13,7 @@ import pytest
 import torch
 from tiny import ATSS, GUIDED_ATSS, guided, random_input, tiny_model, tiny_spec
 
-from guided_atss import Predictor, load_config
+from guided_atss import Predictor, UserError, load_config
 from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.cli import main
 from guided_atss.config.upgrade import upgrade_model
@@ -65,6 +65,11 @@ def test_format_1s_overrides_still_apply():
         "guided_atss.modeling.QualityFocalLoss",
         "quality",
     )
+
+
+def test_an_argument_that_no_loss_takes_is_refused():
+    with pytest.raises(UserError, match="beta"):
+        tiny_model(ATSS, "model.criterion.beta=0.1")
 
 
 def test_the_changelogs_overrides_restore_the_older_guided_atss(tmp_path):

@@ -16,9 +16,10 @@ from ..config.allowlist import Parts, model_parts, name_of
 from ..config.nodes import TARGET, as_config, build, from_plain, to_plain
 from ..config.overrides import apply_overrides, literal, target_of
 from ..config.settings import MAX_SIZE, DataSettings, read_settings
+from ..config.upgrade import upgrade_model
 from ..data.inputs import Preprocessor
 from ..data.pixel_rules import CONTENT, FULL_RANGE, PIXEL_RULES
-from ..modeling.meta_arch.base import DEFAULT_INPUT_FORMAT, DetectorBase
+from ..modeling.meta_arch.base import DEFAULT_INPUT_FORMAT, PIXEL_KEYS, DetectorBase
 from ..utils.console import logger
 from ..utils.errors import UserError
 from .limits import MAX_INTEGER, MAX_LENGTH, check_plain
@@ -48,6 +49,9 @@ class ModelSpec:
         for key, most in ("size", MAX_SIZE), ("max_size", MAX_SIZE), ("test_proposals", MAX_INTEGER):
             if not (type(value := getattr(self, key)) is int and 1 <= value <= most):
                 raise UserError(f"{key} must be a whole number from 1 to {most}.")
+        for key in PIXEL_KEYS:
+            if (values := self.model.get(key)) is not None and not (_list_of(values, int, float) and len(values) == 3):
+                raise UserError(f"model.{key} must be three numbers, or null.")
         if self.pixel_rule not in PIXEL_RULES:
             raise UserError(f"pixel_rule must be one of {', '.join(PIXEL_RULES)}.")
         for node, key in self._limits():
@@ -67,6 +71,7 @@ class ModelSpec:
             return name_of(part)
 
         plain = _plain(model, name)
+        upgrade_model(plain)
         if isinstance(kind := target_of(model), type) and issubclass(kind, DetectorBase):
             plain.setdefault("input_format", DEFAULT_INPUT_FORMAT)
         for node in _detection_nodes(plain):

@@ -18,12 +18,11 @@ FORMER_ARGUMENTS = (
 )
 
 _LOSSES = {  # by their former names: the class, and the arguments that it takes over from the criterion
-    "class_loss": {
-        "focal": ("FocalLoss", ("alpha", "gamma")),
-        "quality": ("QualityFocalLoss", ("gamma",)),
-        "bce": ("BCELoss", ()),
-    },
-    "box_loss": {"giou": ("GIoULoss", ()), "smooth_l1": ("SmoothL1Loss", ("beta",))},
+    "focal": ("FocalLoss", ("alpha", "gamma")),
+    "quality": ("QualityFocalLoss", ("gamma",)),
+    "bce": ("BCELoss", ()),
+    "giou": ("GIoULoss", ()),
+    "smooth_l1": ("SmoothL1Loss", ("beta",)),
 }
 
 
@@ -48,20 +47,25 @@ def upgrade_checkpoint_model(model: dict[str, Any]) -> None:
 
 def _losses_as_nodes(criterion: MutableMapping, head: MutableMapping) -> None:
     """The name of the class loss also chose the normalizer, and with the head's centerness the box weighting."""
-    class_loss = criterion.setdefault("class_loss", "focal")
-    criterion.setdefault("box_loss", "giou")
+    class_loss = criterion.get("class_loss", "focal")
     if isinstance(class_loss, str):
-        criterion["normalizer"] = "sample" if class_loss == "bce" else "positives"
-        criterion["box_weighting"] = "quality" if class_loss == "quality" else "uniform"
-        if head.get("centerness"):
-            criterion["box_weighting"] = "centerness"
+        weighting = "centerness" if head.get("centerness") else "quality" if class_loss == "quality" else "uniform"
+        implied = {"box_weighting": weighting, "normalizer": "sample" if class_loss == "bce" else "positives"}
+        for key, value in implied.items():
+            if "class_loss" in criterion or key not in criterion:
+                criterion[key] = value
+
     given = {name: criterion.pop(name) for name in ("alpha", "gamma", "beta") if name in criterion}
-    for key, losses in _LOSSES.items():
-        for former, (part, arguments) in losses.items():
-            if isinstance(criterion[key], str) and criterion[key] == former:
-                criterion[key] = _node(part)
+    unused = dict(given)
+    for key, default in ("class_loss", "focal"), ("box_loss", "giou"):
+        if isinstance(former := criterion.get(key, default), str) and former in _LOSSES:
+            criterion[key] = _node(_LOSSES[former][0])
+            unused = {}  # format 1 took all three arguments with any loss
+        for part, arguments in _LOSSES.values():
             if _builds(criterion[key], part):
                 criterion[key].update({name: given[name] for name in arguments if name in given})
+                unused = {name: value for name, value in unused.items() if name not in arguments}
+    criterion.update(unused)  # for the criterion to refuse
 
 
 def _adaption_as_node(head: MutableMapping) -> None:

@@ -153,9 +153,10 @@ def _head(head: Section, kind: str) -> Values:
         norm.finish("requires_grad")
     if guided:
         head.require(deform_groups=4)
-        *_, values["guide.shape.unit"], height_unit = _stds(head, "anchor_coder", [1, 1, 1, 1])
-        if values["guide.shape.unit"] != height_unit:
+        width_unit, height_unit = _stds(head, "anchor_coder", [1, 1, 1, 1])[2:]
+        if width_unit != height_unit:
             raise head.refusal("anchor_coder")
+        values["guide.shape.unit"] = width_unit
     training = "loss_bbox", "loss_centerness", "loss_loc", "loss_shape", "reg_decoded_bbox", "approx_anchor_generator"
     head.finish(*training, "loc_filter_thr", "train_cfg", "test_cfg")
     return values

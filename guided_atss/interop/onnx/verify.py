@@ -20,7 +20,7 @@ MIN_AGREEMENT = 0.9  # rounding may tip a box over the NMS threshold, and that b
 
 
 def verify(model: onnx.ModelProto, detector: TensorDetector, size: int) -> tuple[int, int]:
-    """How many detections of the two sides have a twin on the other, and how many there are.
+    """How many detections of the two sides have a match on the other, and how many there are.
 
     A trained model sees little in generated pictures, so the comparison is also made with no score threshold.
     """
@@ -67,7 +67,7 @@ def run_torch(detector: TensorDetector, images: np.ndarray, min_score: float = 0
 
 
 def _has_twin(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    """For each of our rows. One that ties with another of ours needs a twin only in score and class."""
+    """For each of our rows. One that ties with another of ours needs a match only in score and class."""
     scores = ours[:, None, 4]
     alike = (abs(scores - theirs[:, 4]) <= SCORE_TOLERANCE * scores) & (ours[:, None, 5] == theirs[:, 5])
     same_box = abs(ours[:, None, :4] - theirs[:, :4]).max(-1) <= BOX_TOLERANCE
