@@ -9,6 +9,12 @@ NOT_OURS := --extend-exclude .conda,.bootstrap,.lowest
 # Packages in the user's own site folder would shadow the environment's.
 export PYTHONNOUSERSITE := 1
 
+# Not empty where there is an NVIDIA driver. CONDA_OVERRIDE_CUDA, which the solvers read too, overrules that.
+GPU := $(if $(filter undefined,$(origin CONDA_OVERRIDE_CUDA)),$(shell nvidia-smi -L 2>/dev/null | grep -o GPU),$(CONDA_OVERRIDE_CUDA))
+UNCOMMENT := s/^\#gpu//
+NO_CUDA_BUILD := { echo "There is an NVIDIA driver, but no CUDA build of PyTorch 2.10 and Detectron2 was installed." \
+	"It needs a driver for CUDA 12 or later. To use the CPU, run: CONDA_OVERRIDE_CUDA= make env" >&2; exit 1; }
+
 .PHONY: demo test test-lowest env
 
 demo: env
@@ -47,12 +53,16 @@ env: .conda/.installed
 	touch $@
 
 .conda/.solved: environment.yml
+	mkdir -p build
+	sed '$(if $(GPU),$(UNCOMMENT))' $< > build/environment.yml
 ifneq ($(CONDA),)
 	CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true \
-	$(CONDA) env $(if $(wildcard .conda/conda-meta),update,create) --prefix "$(CURDIR)/.conda" --file $<
+	$(CONDA) env $(if $(wildcard .conda/conda-meta),update,create) --prefix "$(CURDIR)/.conda" --file build/environment.yml \
+	$(if $(GPU),|| $(NO_CUDA_BUILD))
 else
 	$(PYTHON) -m venv .bootstrap
 	.bootstrap/bin/python -m pip install --quiet py-rattler pyyaml
-	.bootstrap/bin/python tools/create_env.py $< .conda
+	.bootstrap/bin/python tools/create_env.py build/environment.yml .conda $(if $(GPU),|| $(NO_CUDA_BUILD))
 endif
+	$(if $(GPU),@$(BIN)/python -c "import sys; import torch; sys.exit(torch.version.cuda is None)" || $(NO_CUDA_BUILD))
 	touch $@

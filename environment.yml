@@ -1,4 +1,4 @@
-# The dependencies from conda-forge. The solver picks CUDA builds where it finds a GPU.
+# The dependencies from conda-forge. `make env` adds the lines marked "#gpu" where it finds an NVIDIA driver.
 # `make test-lowest` tries the lower bounds, here and in setup.cfg.
 name: guided-atss
 channels:
@@ -6,8 +6,12 @@ channels:
 dependencies:
   - python=3.12
   - detectron2=0.6
-  - pytorch>=2.10
-  - torchvision>=0.25
+  - pytorch=2.10
+  - torchvision=0.25
+#gpu  - pytorch-gpu=2.10
+#gpu  - triton=3.6
+#gpu  - cuda-cudart-dev
+  - gxx>=13  # for Triton, torch.compile and the tests' pretend GPU
   - py-opencv >=4.12 headless*
   - av>=16.1
   - defusedxml>=0.7.1

@@ -17,7 +17,10 @@ SETTINGS = ["float32", "amp", "amp+channels-last"]
 
 def run(python: str, script: str, job: dict) -> dict:
     done = subprocess.run(
-        [python, Path(__file__).parent / "contenders" / script, json.dumps(job)], capture_output=True, text=True
+        [python, Path(__file__).parent / "contenders" / script, json.dumps(job)],
+        input="",
+        capture_output=True,
+        text=True,
     )
     if done.returncode:
         return {"error": (done.stderr.strip().splitlines() or ["killed"])[-1][:90].replace("|", "/")}
@@ -32,7 +35,7 @@ def main() -> None:
     parser.add_argument("--train", nargs="*", type=int, default=[2], metavar="BATCH")
     parser.add_argument("--infer", nargs="*", type=int, default=[1], metavar="BATCH")
     parser.add_argument("--size", nargs=2, type=int, default=[800, 1333], metavar=("HEIGHT", "WIDTH"))
-    parser.add_argument("--ours", nargs="*", default=["default"], choices=["default", "compiled"])
+    parser.add_argument("--ours", nargs="*", default=["default"], choices=["default", "plain", "compiled"])
     parser.add_argument("--mmdetection", nargs="*", default=SETTINGS, choices=[*SETTINGS, "amp+channels-last+compiled"])
     parser.add_argument("--detectron2", nargs="*", default=SETTINGS[-1:], choices=SETTINGS)
     parser.add_argument("--cells-kept", type=float, default=0.1, help="the share that passes the location filter")
@@ -53,11 +56,11 @@ def main() -> None:
             result = run(python, script, job | common | {"variant": variant})
             cells = [f"fails: {result['error']}", "", ""] if "error" in result else []
             if not cells:
-                ours = ours or (result["rate"] if name == "guided_atss" else None)
+                ours = ours or (result["images_per_second"] if name == "guided_atss" else None)
                 cells = [
-                    f"{result['rate']:.3g}",
+                    f"{result['images_per_second']:.3g}",
                     f"{result['gib']:.1f}",
-                    f"{ours / result['rate']:.2f}" if ours else "",
+                    f"{ours / result['images_per_second']:.2f}" if ours else "",
                 ]
             work = f"{'train' if training else 'infer'}, batch {batch}"
             print("| " + " | ".join([model, work, f"{name}, {variant}", *cells]) + " |", flush=True)

@@ -30,8 +30,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not argv or argv[0] not in commands:
         parser.parse_args(argv)  # prints the help or the mistake, and exits
     args = commands[argv[0]].parse_intermixed_args(argv[1:])
+    from .utils.allocator import keep_freed_memory
     from .utils.console import show_messages
 
+    keep_freed_memory()
     show_messages()
     with exit_on_user_error():
         if args.imports:
@@ -53,6 +55,9 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
             own.add_argument("checkpoint", type=Path, help="such as RUN/model_best.pth")
             own.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
             own.add_argument("--precision", default="auto", choices=["auto", "bfloat16", "float16", "float32"])
+            own.add_argument(
+                "--fast-paths", default="auto", metavar="NAMES", help="on a GPU: auto, off, or nms,graphs..."
+            )
         return own.add_argument
 
     add = command("demo", _demo)
@@ -61,6 +66,9 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add("overrides", nargs="*", metavar="key=value")
 
     command("configs", _configs)
+
+    add = command("doctor", _doctor)
+    add("--json", action="store_true", help="print only JSON")
 
     add = command("check", _check)
     add("data", help=DATA_HELP)
@@ -74,7 +82,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add("--output", metavar="DIR", help="the run folder (default: output)")
     add("--epochs", type=float, metavar="N")
     add("--size", type=_size, metavar="PX", help="the shorter side; the cap on the longer keeps its proportion")
-    add("--batch", type=int, metavar="N", help="images per step; rate and warm-up follow")
+    add("--batch", type=int, metavar="N", help="images per step; learning rate and warm-up follow")
     add("--train-split", metavar="NAME")
     add("--val-split", metavar="NAME")
     add("--num-gpus", type=int, default=1, metavar="N")
@@ -152,6 +160,13 @@ def _configs(args: Arguments) -> None:
         print(name.ljust(max(map(len, configs)) + 1), line)
 
 
+def _doctor(args: Arguments) -> None:
+    """Show this machine's versions and GPUs, try the fast paths afresh, and say what to fix."""
+    from .commands.doctor import doctor
+
+    doctor(args.json)
+
+
 def _check(args: Arguments) -> None:
     """Count a data set and find what is wrong with it."""
     from .commands.check import check
@@ -186,7 +201,15 @@ def _eval(args: Arguments) -> None:
 
     checkpoint, data = _checkpoint_and_data(args)
     data.proposals = args.proposals
-    evaluate(checkpoint, data, device=args.device, precision=args.precision, output_dir=args.output, as_json=args.json)
+    evaluate(
+        checkpoint,
+        data,
+        device=args.device,
+        precision=args.precision,
+        fast_paths=args.fast_paths,
+        output_dir=args.output,
+        as_json=args.json,
+    )
 
 
 def _predict(args: Arguments) -> None:
@@ -196,7 +219,7 @@ def _predict(args: Arguments) -> None:
 
     overrides = [text for text in args.inputs if re.match(r"\+?\w+\.[\w.]+=", text) and not os.path.lexists(text)]
     paths = [Path(text) for text in args.inputs if text not in overrides]
-    options = {key: getattr(args, key) for key in ("device", "threshold", "classes", "size", "precision")}
+    options = {key: getattr(args, key) for key in ("device", "threshold", "classes", "size", "precision", "fast_paths")}
     predictor = Predictor(args.checkpoint, overrides=overrides, proposals_from=args.proposals_from, **options)
     wanted = dict(pictures=not args.no_pictures, show_anchors=args.show_anchors, crops=args.crops)
     predict(predictor, paths, args.output, resume=args.resume, **wanted)
@@ -206,7 +229,7 @@ def _proposals(args: Arguments) -> None:
     """Save a checkpoint's region proposals, for Fast R-CNN."""
     from .commands.proposals import save_proposals
 
-    save_proposals(*_checkpoint_and_data(args), args.output, args.device, args.precision)
+    save_proposals(*_checkpoint_and_data(args), args.output, args.device, args.precision, args.fast_paths)
 
 
 def _export(args: Arguments) -> None:

@@ -33,6 +33,7 @@ class Job:
 
     @classmethod
     def from_argv(cls) -> "Job":
+        sys.stdin.read()  # it closes when the device is free
         torch.manual_seed(0)
         return cls(**json.loads(sys.argv[1]))
 
@@ -69,7 +70,7 @@ class Job:
         while len(times) < 3 or time.perf_counter() < deadline:
             times.append(timed(5 if cuda else 1))
         peak = torch.cuda.max_memory_allocated() if cuda else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        print(json.dumps({"rate": self.batch / statistics.median(times), "gib": peak / 2**30}))
+        print(json.dumps({"images_per_second": self.batch / statistics.median(times), "gib": peak / 2**30}))
 
 
 def _coco_like_boxes(rng: random.Random) -> list[list[float]]:

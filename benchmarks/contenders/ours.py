@@ -1,5 +1,6 @@
 """Our paper configs, through the objects that ``Trainer`` and ``Predictor`` use."""
 
+import torch
 from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import EventStorage
 from harness import LEARNING_RATE, Job, calibrate, damp_residuals
@@ -12,10 +13,13 @@ from guided_atss.engine.solver import build_optimizer
 from guided_atss.engine.step import Step
 from guided_atss.inference.predictor import load_runner
 from guided_atss.inference.runner import InferenceRunner
-from guided_atss.runtime.acceleration import accelerate
+from guided_atss.runtime.acceleration import accelerate, choose_fast_paths
 from guided_atss.runtime.device import Runtime
+from guided_atss.utils.allocator import keep_freed_memory
 
 job = Job.from_argv()
+compiled, fast_paths = job.variant == "compiled", "off" if job.variant == "plain" else "auto"
+keep_freed_memory()  # as the commands do
 folder = "atss" if job.model == "atss" else "guided_anchoring"
 cfg = load_config(f"{folder}/{job.model}_R_50_FPN_1x", [f"optimizer.lr={LEARNING_RATE}"])
 spec = ModelSpec.of(cfg.model, DataSettings(size=job.height, max_size=job.width), [*map(str, range(80))], [*range(80)])
@@ -28,7 +32,9 @@ inputs = [
 ]
 
 if job.training:
-    accelerate(detector, compiled=job.variant == "compiled")
+    paths = choose_fast_paths(detector.runtime, fast_paths)
+    accelerate(model, detector.runtime, (job.height, job.width), paths, compiled)
+    torch.backends.cudnn.benchmark = True  # as in a long run
     step = Step(model, build_optimizer(cfg.optimizer, model), detector.runtime, clip_norm=cfg.train.clip_norm)
     with EventStorage():
         job.measure(lambda: step([inputs]))
@@ -43,5 +49,5 @@ else:
     roles = ["location", "location", "classes", "rois"]
     calibrate(job, lambda: detector(inputs), zip(roles, map(modules.get, names), strict=True))
     checkpoint = Checkpoint(spec, model.state_dict())
-    detector = load_runner(checkpoint, job.device, compiled=job.variant == "compiled")
+    detector = load_runner(checkpoint, job.device, compiled=compiled, fast_paths=fast_paths)
     job.measure(lambda: detector(inputs))

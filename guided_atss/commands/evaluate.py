@@ -15,7 +15,7 @@ from ..checkpoint.file import Checkpoint
 from ..checkpoint.pretrained import read_weights
 from ..checkpoint.spec import ModelSpec
 from ..config.overrides import is_overridden
-from ..config.settings import DataSettings, TrainSettings, read_settings
+from ..config.settings import DataSettings, FastPaths, TrainSettings, read_settings
 from ..config.zoo import dataset_names
 from ..data.dataset import Dataset
 from ..data.fingerprints import same_file
@@ -39,6 +39,7 @@ def evaluate(
     *,
     device: str = "auto",
     precision: str = "auto",
+    fast_paths: FastPaths = "auto",
     output_dir: Path | None = None,
     as_json: bool = False,
     cfg: DictConfig | None = None,
@@ -53,7 +54,7 @@ def evaluate(
     asked = data.val_split is not None or (dataset.registered and role(name) in SCORING)
     records = without_repeats(_to_score(dataset, name, checkpoint.training, asked))
     spec.raise_detection_limit(records)
-    detector = load_runner(checkpoint, device, precision)
+    detector = load_runner(checkpoint, device, precision, fast_paths=fast_paths)
     logger.info(f"Scoring the split '{name}' on {detector.runtime}.")
     with ExitStack() as stack:
         folder = ReportFolder(output_dir) if output_dir and comm.is_main_process() else None
@@ -119,5 +120,11 @@ def evaluate_config(cfg: DictConfig, overrides: Sequence[str] = ()) -> dict[str,
         conventions.apply_to(spec, str(source))
     checkpoint = Checkpoint(spec, weights, trained.training if trained else {})
     return evaluate(
-        checkpoint, data, device=settings.device, precision=settings.precision, output_dir=folder.evaluation, cfg=cfg
+        checkpoint,
+        data,
+        device=settings.device,
+        precision=settings.precision,
+        fast_paths=settings.fast_paths,
+        output_dir=folder.evaluation,
+        cfg=cfg,
     )

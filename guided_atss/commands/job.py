@@ -11,6 +11,7 @@ from ..config.allowlist import import_parts
 from ..config.loading import load_config
 from ..engine.launch import launch
 from ..engine.run_folder import RunFolder
+from ..utils.allocator import keep_freed_memory
 
 
 @dataclass
@@ -31,6 +32,7 @@ class Job:
         return {name: value for name, value in vars(self).items() if name != "cfg"}
 
     def __call__(self) -> None:
+        keep_freed_memory()
         self.command(self.cfg, self.overrides)
 
     def launch(self, uses_earlier_run: bool, *processes: Any) -> None:

@@ -11,9 +11,11 @@ from ..utils.console import logger
 from ..utils.outputs import OutputFolder
 
 
-def save_proposals(checkpoint: Checkpoint, data: DataSettings, folder: Path, device: str, precision: str) -> None:
+def save_proposals(
+    checkpoint: Checkpoint, data: DataSettings, folder: Path, device: str, precision: str, fast_paths: str = "auto"
+) -> None:
     """Write the first stage's proposals for ``data.val_split``, or for every split."""
-    detector = load_runner(checkpoint.first_stage(), device, precision)
+    detector = load_runner(checkpoint.first_stage(), device, precision, fast_paths=fast_paths)
     dataset = open_dataset(data)
     names = [dataset.split_name(data.val_split)] if data.val_split else list(dataset.splits)
     with OutputFolder(folder.expanduser(), recognise=is_proposal_file) as output:

@@ -1,7 +1,7 @@
 """The plain settings of a config: its ``data`` and ``train`` dicts, with their defaults and limits."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_type_hints
 
@@ -10,6 +10,8 @@ from omegaconf import DictConfig, OmegaConf
 from ..utils.errors import UserError, did_you_mean
 
 MAX_SIZE = 16384  # pixels along a side of the model's input
+FAST_PATHS = "graphs", "adaption", "group_norm", "nms"  # in the order of their trial: graphs change what launches cost
+FastPaths = str | bool | Sequence[str]
 
 
 def _within(default: Any, low: float, high: float = 1e12) -> Any:
@@ -58,12 +60,28 @@ class TrainSettings:
     clip_norm: float | None = _within(None, 1e-9)  # of all gradients together
     accumulate: int = _within(1, 1)  # pass the batch through in this many parts, to save memory
     average_decay: float | None = _within(None, 0, 1)  # score and save a moving average of the weights
+    fast_paths: str | bool | list = "auto"  # on a GPU: "auto", "off", or a list of some of FAST_PATHS
     compile: bool | None = None  # None compiles a run that is long enough to gain from it
     log_period: int = _within(20, 1)
     eval_period: int | None = _within(None, 0)  # steps; None is a twelfth of the run, 0 only at its end
     checkpoint_period: int | None = _within(None, 1)  # steps; None is a twelfth of the run
     keep_checkpoints: int = _within(0, 0)  # also keep this many of them, the newest, as model_STEP.pth
     patience: int | None = _within(None, 1)  # stop after this many validations with no better score
+
+    def __post_init__(self) -> None:
+        read_fast_paths(self.fast_paths)
+
+
+def read_fast_paths(setting: FastPaths) -> list[str] | None:
+    """The paths that a setting names, or None for "auto". YAML reads a bare "off" as false."""
+    if setting in ("auto", True):
+        return None
+    if setting in ("off", False):
+        return []
+    names = setting.split(",") if isinstance(setting, str) else setting
+    if not isinstance(names, Sequence) or any(name not in FAST_PATHS for name in names):
+        raise UserError(f"fast_paths is {setting!r}. Give auto, off, or a list of some of {', '.join(FAST_PATHS)}.")
+    return list(names)
 
 
 SECTIONS: dict[str, type] = {"data": DataSettings, "train": TrainSettings}

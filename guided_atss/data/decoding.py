@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..utils.console import logger
 from ..utils.errors import UserError
-from ..utils.files import replacing
+from ..utils.files import cache_folder, replacing
 from .fingerprints import APPEARANCE, DIGEST, appearance_of, digest_of
 from .images import read_image
 
@@ -68,8 +68,7 @@ def _stamp(path: str) -> str:
 
 
 def _cache_file(folder: str) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return home / "guided_atss" / "images-2" / f"{hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]}.json"
+    return cache_folder() / "images-2" / f"{hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]}.json"
 
 
 def _load(cache: Path) -> dict[str, bytes]:

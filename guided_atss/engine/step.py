@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..data.inputs import Input
+from ..modeling.meta_arch.base import DetectorBase
+from ..runtime.comparing import unchanged
+from ..runtime.cuda_graphs import retried_without_graphs
 from ..runtime.device import Runtime
 
 
@@ -38,16 +41,10 @@ class Step:
 
     def __call__(self, parts: Sequence[Sequence[Input]]) -> dict[str, Tensor]:
         """Train on one batch, given in parts. Returns its losses and statistics, still on the device."""
-        self.optimizer.zero_grad()
-        values: dict[str, Tensor] = {}
-        for number, inputs in enumerate(parts, 1):
-            with self.parallel.no_sync() if self.parallel and number < len(parts) else nullcontext():
-                with self.runtime.autocast():
-                    losses = (self.parallel or self.model)(inputs)
-                total = torch.stack([loss.float() for loss in losses.values()]).sum()
-                self.scaler.scale(total / len(parts)).backward()
-            for name, value in (losses | {"total_loss": total} | getattr(self.model, "statistics", {})).items():
-                values[name] = value.detach() / len(parts) + values.get(name, 0)
+        if self.parallel is None:
+            values = retried_without_graphs(self.model, lambda: self._accumulate(parts))
+        else:  # one process alone cannot repeat a backward pass
+            values = self._accumulate(parts)
 
         self.scaler.unscale_(self.optimizer)
         norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
@@ -61,6 +58,34 @@ class Step:
             self.average.update()
         return values
 
+    def _accumulate(self, parts: Sequence[Sequence[Input]]) -> dict[str, Tensor]:
+        """Leave the whole batch's gradient in the parameters."""
+        self.optimizer.zero_grad()
+        exact = len(parts) > 1 and type(self.model).forward is DetectorBase.forward
+        options = {"divisors": self._divisors(parts)} if exact else {}
+        sums = []
+        for number, inputs in enumerate(parts, 1):
+            share = 1.0 if exact else len(inputs) / sum(map(len, parts))
+            with self.parallel.no_sync() if self.parallel and number < len(parts) else nullcontext():
+                with self.runtime.scope():
+                    losses = (self.parallel or self.model)(inputs, **options)
+                total = torch.stack([loss.float() for loss in losses.values()]).sum()
+                self.scaler.scale(total * share).backward()
+            values = losses | {"total_loss": total} | getattr(self.model, "statistics", {})
+            sums.append(torch.stack([value.detach().float() for value in values.values()]) * share)
+        return dict(zip(values, sum(sums[1:], sums[0]), strict=True))
+
+    def _divisors(self, parts: Sequence[Sequence[Input]]) -> dict[str, Tensor]:
+        """A loss is divided by a count over the whole batch, such as of positives, which takes a forward pass."""
+        assert isinstance(self.model, DetectorBase)
+        divisors: dict[str, Tensor] = {}
+        with unchanged(list(self.model.buffers())):
+            for inputs in parts:
+                with self.runtime.scope():
+                    counts = {name: term.divisor.detach() for name, term in self.model.loss_terms(inputs).items()}
+                divisors = {name: count + divisors.get(name, 0) for name, count in counts.items()}
+        return divisors
+
     def best_weights(self) -> AbstractContextManager:
         """A context in which the model holds the weights to score and save."""
         return nullcontext() if self.average is None else self.average.applied()
@@ -73,7 +98,7 @@ class Step:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Call with the saved ``best_weights`` in the model. The optimizer keeps its present rates and options."""
+        """Call with the saved ``best_weights`` in the model. The optimizer keeps its present options."""
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]})
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])

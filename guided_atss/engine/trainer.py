@@ -25,8 +25,8 @@ from ..data.loader import TrainLoader
 from ..evaluation.coco import Evaluator
 from ..inference.runner import InferenceRunner
 from ..modeling.meta_arch.base import DetectorBase
-from ..runtime.acceleration import accelerate
-from ..runtime.compiling import require_compiler
+from ..runtime.acceleration import accelerate, choose_fast_paths
+from ..runtime.compiling import require_compiler, untuned
 from ..runtime.device import Runtime, cudnn_tuning, explaining_out_of_memory
 from ..utils.console import held_messages, log_to, logger, show_messages
 from ..utils.errors import UserError, as_user_error
@@ -91,6 +91,7 @@ class Trainer(LazyConfigTrainer):
         self.best_results: Results = {}
         self.thresholds = ""  # the report's table
         self._evaluator: Evaluator | None = None  # holds the detections of the last validation, if it was ours
+        self.fast_paths: list[str] = []
         self._stop = StopRequest()
         self._batches: Iterator[list[Input]] = iter(())
         self._loaded = self._in_step = False
@@ -131,6 +132,7 @@ class Trainer(LazyConfigTrainer):
                     self._plan_run()
                 if self._trainer.average is not None:
                     self._trainer.average.restart()
+            self.fast_paths = choose_fast_paths(self.detector.runtime, self.settings.fast_paths, together=True)
             comm.synchronize()
             with stop_when_ready():  # only now, when nothing can be refused any more
                 in_main_process(lambda: self._prepare_folder(not resume, messages))
@@ -210,7 +212,7 @@ class Trainer(LazyConfigTrainer):
         There is no loss with a user's own training loader, whose targets ours may not match.
         """
         loss, alone = None, comm.get_world_size() == 1
-        with self.best_weights(), cudnn_tuning(False), stop_at_once() if alone else nullcontext():
+        with self.best_weights(), untuned(), stop_at_once() if alone else nullcontext():
             if isinstance(self.data_loader, TrainLoader):
                 sample = spread(self.data.val, VALIDATION_LOSS_IMAGES)
                 part = max(1, self.data_loader.batch_size // self.settings.accumulate)
@@ -229,7 +231,7 @@ class Trainer(LazyConfigTrainer):
         folder = self.folder
         path = folder.best if folder.best.exists() else folder.final
         best = Checkpoint.load(path)
-        with holding(self.model, best.weights), cudnn_tuning(False):
+        with holding(self.model, best.weights), untuned():
             is_last = (
                 best.training["iteration"] + 1 == self.steps_done and best.training.get("score") == self.last_score[1]
             )
@@ -292,6 +294,8 @@ class Trainer(LazyConfigTrainer):
         folder.remove([folder.scores.name])
         with folder.writing() as scratch:
             save_config(self.cfg, scratch / folder.config.name)
+            with (scratch / folder.config.name).open("a") as config:
+                config.write(f"# Fast paths that passed their trial: {', '.join(self.fast_paths) or 'none'}\n")
         for path in folder.log, folder.metrics:
             folder.claim(path.name)
         with log_to(folder.log) as handler:
@@ -300,7 +304,8 @@ class Trainer(LazyConfigTrainer):
 
     def _run_steps(self) -> None:
         data, steps = self.data_settings, max(0, self.max_iter - self.start_iter)
-        accelerate(self.detector, self.settings.compile, pixels=steps * data.batch_size * data.size * data.max_size)
+        sides, pixels = (data.size, data.max_size), steps * data.batch_size * data.size * data.max_size
+        accelerate(self.model, self.detector.runtime, sides, self.fast_paths, self.settings.compile, pixels)
         if comm.is_main_process():
             earlier = list(self.folder.path.glob(EVENTS))
             self.register_hooks([WriteMetrics(self.build_writers())])

@@ -11,9 +11,10 @@ import torch
 
 from ..checkpoint.file import Checkpoint
 from ..config.allowlist import import_parts
+from ..config.settings import FastPaths
 from ..data.inputs import Input, to_device
 from ..evaluation.objects import PROPOSAL_CLASS, as_detections, found_key
-from ..runtime.acceleration import accelerate, fuse_for_inference
+from ..runtime.acceleration import accelerate, choose_fast_paths, fuse_for_inference
 from ..runtime.device import Runtime
 from ..utils.errors import UserError, did_you_mean
 from .pictures import Picture, PictureLike, camera_pictures
@@ -24,14 +25,18 @@ from .streaming import budget, windows
 
 
 def load_runner(
-    checkpoint: Checkpoint, device: str | torch.device = "auto", precision: str = "auto", compiled: bool = False
+    checkpoint: Checkpoint,
+    device: str | torch.device = "auto",
+    precision: str = "auto",
+    compiled: bool = False,
+    fast_paths: FastPaths = "auto",
 ) -> InferenceRunner:
     """For inference only; ``Checkpoint.build`` gives a model that can still train."""
     model = checkpoint.build()
-    detector = InferenceRunner(model, checkpoint.spec, Runtime.place(model, device, precision))
-    fuse_for_inference(model, detector.runtime.dtype)
-    accelerate(detector, compiled)
-    return detector
+    runtime, spec = Runtime.place(model, device, precision), checkpoint.spec
+    fuse_for_inference(model, runtime.dtype)
+    accelerate(model, runtime, (spec.size, spec.max_size), choose_fast_paths(runtime, fast_paths), compiled)
+    return InferenceRunner(model, spec, runtime)
 
 
 def check_threshold(threshold: float) -> None:
@@ -51,6 +56,7 @@ class Predictor:
         proposals_from: for Fast R-CNN, the checkpoint of the network that proposes its boxes.
         compile: spend minutes on the first pictures, to be faster on the rest.
         imports: modules or files that define your own parts of the model, as ``--import`` takes.
+        fast_paths: on a GPU, "auto", "off", or a list of names, as ``train.fast_paths`` takes.
 
     Attributes:
         classes: the name of each value of ``pred_classes``.
@@ -70,6 +76,7 @@ class Predictor:
         proposals_from: str | Path | None = None,
         compile: bool = False,
         imports: Sequence[str | Path] = (),
+        fast_paths: FastPaths = "auto",
     ) -> None:
         import_parts(imports)
         check_threshold(threshold)
@@ -84,10 +91,12 @@ class Predictor:
         if loaded.spec.needs_proposals != (proposals_from is not None):
             raise UserError(f"{checkpoint}: give --proposals-from CHECKPOINT for Fast R-CNN, and for no other model.")
         self.checkpoints = [path for path in (checkpoint, proposals_from) if path is not None]
-        self.detector = load_runner(loaded, device, precision, compile)
+        self.detector = load_runner(loaded, device, precision, compile, fast_paths)
         self.proposer = None
         if proposals_from is not None:
-            self.proposer = load_runner(Checkpoint.load(proposals_from).first_stage(), device, precision)
+            self.proposer = load_runner(
+                Checkpoint.load(proposals_from).first_stage(), device, precision, False, fast_paths
+            )
 
     def __call__(self, picture: PictureLike, guidance: bool = False) -> Result:
         """Detect in a file, its bytes, a PIL image, or an array: uint8 BGR as ``DefaultPredictor`` takes, or gray."""

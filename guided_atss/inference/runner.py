@@ -1,6 +1,8 @@
 """Running a model over a split: its outputs, its scores and its loss."""
 
+import threading
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,11 +19,13 @@ from ..data.loader import read_batches
 from ..data.mapper import Mapper
 from ..evaluation.coco import Evaluator
 from ..modeling.meta_arch.base import DetectorBase, group_by_padded_size
+from ..runtime.cuda_graphs import retried_without_graphs
 from ..runtime.device import Runtime, explaining_out_of_memory
 from ..utils.console import progress_bar
 
 MAX_BATCH = 16
 BATCH_PIXELS = {"cpu": 600_000, "cuda": 9_000_000}  # a CPU gains nothing from batches that outgrow its cache
+_ONE_AT_A_TIME = threading.RLock()  # a CUDA graph has one set of inputs and outputs, whichever thread calls
 
 
 @dataclass
@@ -34,11 +38,18 @@ class InferenceRunner:
 
     def __call__(self, inputs: Sequence[Input], guidance: bool = False) -> list[dict[str, Any]]:
         """Outputs for inputs that are on the device. The model must be in evaluation mode."""
-        with explaining_out_of_memory("Use a smaller data.size."), torch.no_grad(), self.runtime.autocast():
-            return self.model(inputs, guidance=guidance) if isinstance(self.model, DetectorBase) else self.model(inputs)
+        options = {"guidance": guidance} if isinstance(self.model, DetectorBase) else {}
+        with (
+            _ONE_AT_A_TIME if self.runtime.device.type == "cuda" else nullcontext(),
+            explaining_out_of_memory("Use a smaller data.size."),
+            torch.inference_mode(False),  # a graph's buffers outlive the caller's mode
+            torch.no_grad(),
+            self.runtime.scope(),
+        ):
+            return retried_without_graphs(self.model, lambda: self.model(inputs, **options))
 
     def batches(self, input_sizes: Sequence[tuple[int, int]]) -> list[list[int]]:
-        """Positions grouped so that each batch has one canvas."""
+        """Positions grouped so that each batch has one padded size."""
         batches = []
         for (height, width), positions in group_by_padded_size(
             input_sizes, getattr(self.model, "size_divisibility", 32)
@@ -79,7 +90,7 @@ class InferenceRunner:
         batches = [records[start : start + batch_size] for start in range(0, len(records), batch_size)]
         device, totals = self.runtime.device, []
         forked = torch.random.fork_rng([device] if device.type == "cuda" else [])
-        with inference_context(self.model), forked, EventStorage(), torch.no_grad(), self.runtime.autocast():
+        with inference_context(self.model), forked, EventStorage(), torch.no_grad(), self.runtime.scope():
             for module in self.model.modules():
                 module.training = not isinstance(module, nn.modules.batchnorm._BatchNorm)
             torch.manual_seed(0)

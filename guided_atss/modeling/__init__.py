@@ -16,7 +16,7 @@ from .dense.losses import BCELoss, FocalLoss, GIoULoss, QualityFocalLoss, Smooth
 from .dense.sampler import Sampler
 from .dense.selector import Selector
 from .meta_arch.one_stage import OneStageDetector
-from .meta_arch.roi_heads import BoxPredictor, Pooler
+from .meta_arch.roi_heads import BatchedROIHeads, BoxPredictor, Pooler
 from .meta_arch.rpn import DenseRPN
 from .meta_arch.two_stage import TwoStageDetector
 from .structures import BACKGROUND, IGNORED, GroundTruth
@@ -29,6 +29,7 @@ __all__ = [
     "AnchorGenerator",
     "Anchors",
     "BCELoss",
+    "BatchedROIHeads",
     "BoxCoder",
     "BoxPredictor",
     "Criterion",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..ops.pyramid import LevelShapes, cell_positions, paint, take
+from ..ops.pyramid import LevelShapes, cell_positions, kept_per_size, paint_lines, take
 from .structures import GroundTruth
 
 SIZE_DIVISIBILITY = 32  # an image alone is padded to this; cells beyond that exist only because of its batch
@@ -42,13 +42,17 @@ class Anchors(NamedTuple):
 
     def crowded_cells(self, gt: GroundTruth) -> Tensor:
         """``(N, P)``: the cell's centre lies in a crowd region."""
-        return torch.cat(
-            [
-                paint(gt.boxes / level.stride - level.offset, gt.crowd, level.height, level.width)
-                for level in self.levels
-            ],
-            1,
-        )
+        shapes, strides = self._layout()
+        rows, columns, cells = _lines(shapes, gt.boxes.device, strides, self.levels[0].offset)
+        return paint_lines(gt.boxes, gt.crowd, rows, columns)[:, cells]
+
+    def level_table(self) -> Tensor:
+        """``(L, 3)`` on the device: each level's stride, width and start."""
+        shapes, strides = self._layout()
+        return _grid(shapes, self.boxes.device, strides)[2]
+
+    def _layout(self) -> tuple[LevelShapes, tuple[int, ...]]:
+        return [(level.height, level.width) for level in self.levels], tuple(level.stride for level in self.levels)
 
 
 class AnchorGenerator(nn.Module):
@@ -77,19 +81,46 @@ class AnchorGenerator(nn.Module):
         return len(self.shapes)
 
     def forward(self, shapes: LevelShapes, image_sizes: Tensor) -> Anchors:
-        canvas = ceil_div(image_sizes.flip(-1), self.size_divisibility) * self.size_divisibility  # (N, 2) width, height
-        levels, boxes, strides, valid = [], [], [], []
-        start = 0
-        for stride, (height, width) in zip(self.strides, shapes, strict=True):
-            cells = cell_positions(height, width, image_sizes.device)[:, None].expand(-1, self.per_cell, -1)
-            level = Level(stride, self.offset, height, width, start, ceil_div(canvas, stride))
-            centers = (cells + self.offset) * stride  # (H * W, A, 2)
-            boxes.append((torch.cat([centers, centers], -1) + self.shapes * stride).flatten(0, 1))
-            strides.append(torch.full_like(boxes[-1][:, 0], stride))
-            valid.append((cells.flatten(0, 1) < level.valid_size[:, None]).all(-1))
-            levels.append(level)
+        corners, cell_strides, table = _grid(shapes, image_sizes.device, tuple(self.strides))
+        padded = ceil_div(image_sizes.flip(-1), self.size_divisibility) * self.size_divisibility  # (N, 2) width, height
+        valid_sizes = ceil_div(padded, table[:, :1, None]).unbind()
+        levels, start = [], 0
+        for stride, (height, width), valid_size in zip(self.strides, shapes, valid_sizes, strict=True):
+            levels.append(Level(stride, self.offset, height, width, start, valid_size))
             start += height * width
-        return Anchors(torch.cat(boxes)[None], torch.cat(strides)[None], torch.cat(valid, 1), (*levels,), self.per_cell)
+
+        strides = cell_strides.to(self.shapes.dtype)[:, None]  # (P, 1)
+        centers = corners + self.offset * strides
+        boxes = torch.cat([centers, centers], -1)[:, None] + self.shapes * strides[..., None]  # (P, A, 4)
+        valid = (corners < padded[:, None]).all(-1, keepdim=True).expand(-1, -1, self.per_cell)
+        strides = strides.repeat(1, self.per_cell)
+        return Anchors(boxes.flatten(0, 1)[None], strides.flatten()[None], valid.flatten(1), (*levels,), self.per_cell)
+
+
+@kept_per_size
+def _grid(shapes: LevelShapes, device: torch.device, strides: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
+    """Each cell's top left corner ``(P, 2)`` and stride ``(P,)``, and ``Anchors.level_table``."""
+    corners, cell_strides, table, start = [], [], [], 0
+    for (height, width), stride in zip(shapes, strides, strict=True):
+        corners.append(cell_positions(height, width, device) * stride)
+        cell_strides.append(torch.full_like(corners[-1][:, 0], stride))
+        table += [torch.full((), value, dtype=torch.int64, device=device) for value in (stride, width, start)]
+        start += height * width
+    return torch.cat(corners), torch.cat(cell_strides), torch.stack(table).view(-1, 3)
+
+
+@kept_per_size
+def _lines(shapes: LevelShapes, device: torch.device, strides: tuple[int, ...], offset: float) -> tuple[Tensor, ...]:
+    """The centres of all levels' rows and of their columns, and where each of the P cells lies among the crossings."""
+    rows, columns, cells = [], [], []
+    top, left, all_columns = 0, 0, sum(width for _, width in shapes)
+    for (height, width), stride in zip(shapes, strides, strict=True):
+        down, across = torch.arange(height, device=device), torch.arange(width, device=device)
+        rows.append((down + offset) * stride)
+        columns.append((across + offset) * stride)
+        cells.append(((top + down[:, None]) * all_columns + left + across).flatten())
+        top, left = top + height, left + width
+    return torch.cat(rows), torch.cat(columns), torch.cat(cells)
 
 
 def anchor_shapes(scales: Sequence[float], ratios: Sequence[float]) -> Tensor:
@@ -99,5 +130,5 @@ def anchor_shapes(scales: Sequence[float], ratios: Sequence[float]) -> Tensor:
     return torch.cat([-half, half], -1)
 
 
-def ceil_div(values: Tensor, divisor: int) -> Tensor:
+def ceil_div(values: Tensor, divisor: int | Tensor) -> Tensor:
     return (values + divisor - 1) // divisor

@@ -3,18 +3,24 @@
 The whole pyramid is one list of cells (see ``pyramid``), so one call serves every level and image.
 """
 
+import math
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .kernels import use_kernels
-from .pyramid import LevelShapes, cell_positions
+from .kernels import use_kernel
+from .pyramid import LevelShapes, cell_positions, kept_per_size
 
 TAPS = 9
 CPU_CHUNK = 2048  # cells whose sampled taps fit a processor's cache
-DEVICE_CHUNK = 65536  # cells whose sampled taps take a modest share of a GPU's memory
+DEVICE_CHUNKS = 6  # on a GPU chunks grow with the batch, so that the launches do not
+MIN_DEVICE_CHUNK = 2048
 
 
+@kept_per_size
 def cell_table(shapes: LevelShapes, device: torch.device) -> Tensor:
     """``(P, 4)``: each cell's column and row, then its level's width and height."""
     positions = [cell_positions(height, width, device) for height, width in shapes]
@@ -34,7 +40,7 @@ def adapt(
         table: from ``cell_table``.
         cells: ``(S,)`` indices into the N * P cells.
     """
-    if use_kernels(features):
+    if use_kernel("adaption", features):
         from . import adaption_triton
 
         return adaption_triton.adapt(features, shapes, offset_weight, weight, table, cells)
@@ -43,20 +49,27 @@ def adapt(
     matrix = weight.to(features.dtype).permute(0, 2, 3, 1).flatten(1)  # (O, 9 * C)
     shapes = shapes.detach().flatten(0, 1)
 
-    def at(cells: Tensor) -> Tensor:
-        corners, blend = _bilinear_taps(shapes[cells], offset_weight, table[cells % table.shape[0]], cells, groups)
-        return F.linear(_blend_rows(rows, corners, blend).view(-1, matrix.shape[1]), matrix)
+    def taps_of(cells: Tensor) -> tuple[Tensor, Tensor]:
+        return _bilinear_taps(shapes[cells], offset_weight, table[cells % table.shape[0]], cells, groups)
 
-    if torch.compiler.is_compiling() or (torch.is_grad_enabled() and (rows.requires_grad or matrix.requires_grad)):
-        return at(cells)  # the backward pass needs every tap, so chunks would save nothing
-    return torch.cat([at(chunk) for chunk in cells.split(CPU_CHUNK if cells.is_cpu else DEVICE_CHUNK)])
+    def at(cells: Tensor) -> Tensor:
+        return F.linear(_blend_rows(rows, *taps_of(cells)).view(-1, matrix.shape[1]), matrix)
+
+    if torch.compiler.is_compiling():
+        return at(cells)
+    if not features.is_cpu:
+        corners, blend = (taps.unflatten(0, (len(cells), TAPS * groups)) for taps in taps_of(cells))
+        return RecomputedTaps.apply(rows, corners, blend, matrix)
+    if torch.is_grad_enabled() and (rows.requires_grad or matrix.requires_grad):
+        return at(cells)  # the backward pass keeps every tap, so chunks would save nothing
+    return torch.cat([at(chunk) for chunk in cells.split(CPU_CHUNK)])
 
 
 def adapt_where(
     features: Tensor, shapes: Tensor, offset_weight: Tensor, weight: Tensor, table: Tensor, mask: Tensor
 ) -> Tensor:
     """``adapt`` at the cells of an ``(N, P)`` mask and zero elsewhere, ``(N, P, O)``. For inference."""
-    if use_kernels(features):
+    if use_kernel("adaption", features):
         from . import adaption_triton
 
         return adaption_triton.adapt_where(features, shapes, offset_weight, weight, table, mask)
@@ -98,7 +111,43 @@ def _neighbours(position: Tensor, offset: Tensor, size: Tensor) -> list[tuple[Te
 
 def _blend_rows(rows: Tensor, corners: Tensor, blend: Tensor) -> Tensor:
     """Weighted sums of four rows each."""
+    source = rows.float() if torch.is_grad_enabled() and rows.requires_grad else rows  # its gradient is a long sum
     if rows.is_cpu and not torch.compiler.is_compiling():  # fused on a CPU, but poorly supported elsewhere
-        source = rows.float() if torch.is_grad_enabled() and rows.requires_grad else rows  # its gradient is a long sum
         return F.embedding_bag(corners, source, per_sample_weights=blend.to(source.dtype), mode="sum").to(rows.dtype)
-    return (rows[corners] * blend.to(rows.dtype)[..., None]).sum(1).to(rows.dtype)
+    return (source[corners] * blend.to(source.dtype)[..., None]).sum(1).to(rows.dtype)
+
+
+class RecomputedTaps(torch.autograd.Function):
+    """The product of the sampled taps and the matrix, with the taps of only one chunk of cells in memory at a time.
+
+    The taps' corners are 36 times as large as the features. The backward pass reads them again, and sums in float32.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, corners: Tensor, blend: Tensor, matrix: Tensor) -> Tensor:
+        """``corners`` and ``blend`` are ``(S, 9 * G, 4)``."""
+        ctx.save_for_backward(rows, corners, blend, matrix)
+        with torch.autocast("cuda", enabled=False):
+            chunks = _chunks(corners, blend.to(rows.dtype))
+            return torch.cat([(rows[index] * share[..., None]).sum(2).flatten(1) @ matrix.T for index, share in chunks])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None, Tensor]:
+        rows, corners, blend, matrix = ctx.saved_tensors
+        rows_grad, matrix_grad = (torch.zeros_like(like, dtype=blend.dtype) for like in (rows, matrix))
+        blend_grads = []
+        with torch.autocast("cuda", enabled=False):
+            for index, share, chunk_grad in _chunks(corners, blend, grad):
+                taps_grad = (chunk_grad @ matrix).view(*index.shape[:2], 1, rows.shape[1])
+                read = rows[index]  # (s, 9 * G, 4, C / G)
+                if ctx.needs_input_grad[2]:
+                    blend_grads.append((read * taps_grad).sum(3, dtype=blend.dtype))
+                matrix_grad += chunk_grad.T @ read.mul_(share[..., None]).sum(2).flatten(1)
+                del read
+                rows_grad.index_add_(0, index.flatten(), (taps_grad * share[..., None]).flatten(0, 2))
+        return rows_grad, None, torch.cat(blend_grads) if blend_grads else None, matrix_grad
+
+
+def _chunks(*per_cell: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    size = max(MIN_DEVICE_CHUNK, math.ceil(len(per_cell[0]) / DEVICE_CHUNKS))
+    return zip(*(tensor.split(size) for tensor in per_cell), strict=True)

@@ -3,19 +3,23 @@
 import torch
 from torch import Tensor
 
-from .kernels import exporting, use_kernels
+from .kernels import exporting, use_kernel
 
 SMALL_MAP = 2048  # cells; below this PyTorch's channels-last CPU kernel is several times slower than its other one
 
 
 def group_norm_relu(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     """Of a map ``(N, C, H, W)``, best in channels-last layout."""
-    if use_kernels(x):
+    if use_kernel("group_norm", x):
         from . import group_norm_triton
 
         return group_norm_triton.group_norm_relu(x, groups, weight, bias, eps)
     if torch.compiler.is_compiling() and not exporting():
         return _as_sums(x, groups, weight, bias, eps)
+    if x.is_cuda and not exporting():
+        with torch.autocast("cuda", enabled=False):  # it would keep two float32 copies of the map
+            normalized = torch.group_norm(x, groups, weight.to(x.dtype), bias.to(x.dtype), eps)
+        return normalized.contiguous(memory_format=torch.channels_last).relu_()
     if x.is_cpu and not exporting() and x.shape[2] * x.shape[3] < SMALL_MAP:
         normalized = torch.group_norm(x.contiguous(), groups, weight, bias, eps)
         return normalized.contiguous(memory_format=torch.channels_last).relu_()

@@ -1,17 +1,36 @@
-"""The choice between a Triton kernel and its plain twin. See docs/kernels.md."""
+"""The choice between a Triton kernel and its plain version. See docs/kernels.md."""
 
-import os
-from importlib.util import find_spec
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-ENABLED = os.environ.get("GUIDED_ATSS_KERNELS") == "1" and find_spec("triton") is not None
+KERNELS = "nms", "adaption", "group_norm"
 
 
-def use_kernels(tensor: Tensor) -> bool:
+class _Enabled(threading.local):
+    def __init__(self) -> None:
+        self.names: tuple[str, ...] = ()
+
+
+_enabled = _Enabled()
+
+
+@contextmanager
+def using_kernels(names: Iterable[str]) -> Iterator[None]:
+    """Like autocast, this holds for the present thread, and for the backward pass of what is computed in it."""
+    before, _enabled.names = _enabled.names, tuple(sorted(names))
+    try:
+        yield
+    finally:
+        _enabled.names = before
+
+
+def use_kernel(name: str, tensor: Tensor) -> bool:
     """Whether an operator on this tensor runs its kernel. An exported model must run without them."""
-    return ENABLED and tensor.is_cuda and not exporting()
+    return tensor.is_cuda and name in _enabled.names and not exporting()
 
 
 @torch.compiler.assume_constant_result

@@ -1,11 +1,29 @@
 """A feature pyramid as one list of P cells, ordered by level, row and column."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache, wraps
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 LevelShapes = Sequence[tuple[int, int]]  # each level's height and width
+Result = TypeVar("Result")
+
+
+def kept_per_size(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Keeps the latest results of ``function(shapes, device, *settings)``. Callers must not write to them."""
+    cached = lru_cache(maxsize=16)(torch.inference_mode(False)(function))
+
+    @wraps(function)
+    def call(shapes: LevelShapes, device: torch.device, *settings: Any) -> Result:
+        # A trace must work for other sizes, and a CUDA graph must not read what the cache may free.
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if traced or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+            return function(shapes, device, *settings)
+        return cached(tuple(shapes), device, *settings)
+
+    return call
 
 
 def level_shapes(maps: Sequence[Tensor]) -> list[tuple[int, int]]:
@@ -38,12 +56,16 @@ def take(values: Tensor, index: Tensor) -> Tensor:
 
 
 def paint(rectangles: Tensor, chosen: Tensor, height: int, width: int) -> Tensor:
-    """Which cells ``(N, H * W)`` lie in any chosen rectangle ``(N, M, 4)``, given in cells with both ends included.
+    """Which cells ``(N, H * W)`` lie in any chosen rectangle ``(N, M, 4)``, given in cells with both ends included."""
+    return paint_lines(rectangles, chosen, *(torch.arange(size, device=chosen.device) for size in (height, width)))
+
+
+def paint_lines(rectangles: Tensor, chosen: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """``paint``, at the crossings of any ``(H,)`` rows and ``(W,)`` columns.
 
     A rectangle is the outer product of its rows and its columns, so one matrix product paints them all.
     """
     x1, y1, x2, y2 = rectangles[..., None].unbind(-2)  # (N, M, 1)
-    rows, columns = torch.arange(height, device=chosen.device), torch.arange(width, device=chosen.device)
     in_rows = (y1 <= rows) & (rows <= y2) & chosen[..., None]  # (N, M, H)
     in_columns = (x1 <= columns) & (columns <= x2)  # (N, M, W)
     return (in_rows.float().mT @ in_columns.float()).flatten(1) > 0

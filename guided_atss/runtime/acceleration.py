@@ -1,38 +1,70 @@
 """Chooses the fast paths that a model gets."""
 
-import ctypes
-import platform
+from collections.abc import Sequence
 
 import torch
+from detectron2.utils import comm
 from torch import nn
 
-from ..inference.runner import InferenceRunner
+from ..config.settings import FAST_PATHS, FastPaths, read_fast_paths
 from ..modeling.backbone.resnet import FoldedConv2d
 from ..modeling.meta_arch.base import DetectorBase
+from ..ops.kernels import KERNELS
 from ..utils.console import logger
-from . import cuda_graphs as graphs
-from .compiling import can_compile, compile_model, require_compiler
+from .compiling import can_compile, compile_if_it_matches, compile_model, require_compiler
+from .cuda_graphs import GraphRunner
+from .device import Runtime
+from .verdicts import verdicts_for
 
 LONG_RUN = 100e9  # training pixels, about a COCO epoch: minutes of compiling should not cost more than they save
 
 
-def accelerate(detector: InferenceRunner, compiled: bool | None = False, pixels: float = 0) -> None:
-    """With ``compiled`` None, a run of so many ``pixels`` is compiled if that should pay. On a CPU it never does."""
-    model, runtime, spec = detector.model, detector.runtime, detector.spec
-    if runtime.device.type == "cpu":
-        keep_freed_memory()
+def choose_fast_paths(runtime: Runtime, setting: FastPaths = "auto", together: bool = False) -> list[str]:
+    """Those that have matched the plain path on this GPU, and are faster or are asked for by name.
+
+    Args:
+        together: every process calls this, and all get the paths that all of them can use.
+    """
+    named = read_fast_paths(setting)
+    if runtime.device.type != "cuda" or named == []:
+        return []
+    verdicts, refusals = verdicts_for(runtime), {}
+    for name in FAST_PATHS if named is None else named:
+        if verdicts[name].failure or (named is None and not verdicts[name].faster):
+            refusals[name] = str(verdicts[name])
+    if together:
+        refusals = {name: reason for own in comm.all_gather(refusals) for name, reason in own.items()}
+    for name, reason in refusals.items():
+        logger.warning(f"The fast path '{name}' is off: {reason}. See `guided-atss doctor`.")
+    paths = [name for name in FAST_PATHS if name not in refusals and (named is None or name in named)]
+    logger.info(f"Fast paths: {', '.join(paths) or 'none'}.")
+    return paths
+
+
+def accelerate(
+    model: nn.Module,
+    runtime: Runtime,
+    sides: tuple[int, int],
+    paths: Sequence[str],
+    compiled: bool | None = False,
+    pixels: float = 0,
+) -> None:
+    """Switch on the ``paths`` from ``choose_fast_paths``.
+
+    Args:
+        sides: the shorter and longer side of the largest input.
+        compiled: with None, a training run of so many ``pixels`` is compiled if that should pay. On a CPU it cannot.
+    """
+    runtime.kernels = frozenset(paths) & frozenset(KERNELS)
     if not isinstance(model, DetectorBase):
         return
-    graphed = graphs.REQUESTED and runtime.device.type == "cuda"
-    if compiled is None:
-        compiled = graphed and pixels >= LONG_RUN and can_compile(runtime.device)
-    if compiled:
+    if "graphs" in paths:
+        model.runner = GraphRunner(model, runtime, sides)
+    pays = "graphs" in paths and pixels >= LONG_RUN and can_compile(runtime.device)
+    if compiled or (compiled is None and pays):
         require_compiler(runtime.device)
         logger.info("Compiling the model. The first time, this takes a few minutes.")
-        compile_model(model)
-    if graphed:
-        sides = spec.size, spec.max_size
-        model.runner = graphs.GraphRunner(model, runtime, sides, graphs.CudaRecorder(runtime.device))
+        (compile_model if compiled else compile_if_it_matches)(model)
 
 
 def fuse_for_inference(model: nn.Module, dtype: torch.dtype) -> None:
@@ -44,11 +76,3 @@ def fuse_for_inference(model: nn.Module, dtype: torch.dtype) -> None:
         if isinstance(module, nn.Conv2d):
             for parameter in module.parameters(recurse=False):
                 parameter.data = parameter.data.to(dtype)
-
-
-def keep_freed_memory() -> None:
-    """By default glibc hands each large map back to the system, and faulting it in again takes a sixth of a step."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
-        mallopt(mmap_max, 0)
-        mallopt(trim_threshold, 2**31 - 1)

@@ -1,172 +1,140 @@
-"""CUDA graphs of a model's fixed-shape part: one forward and one backward graph for each shape of batch.
+"""When a model runs as a CUDA graph: which shapes get one, the check of each, and the way back to the plain path.
 
-Collectives, the second stage and the optimizer stay outside, so accumulation, clipping, averaging and
+Collectives, Detectron2's RoI heads and the optimizer stay outside, so accumulation, clipping, the EMA and
 ``DistributedDataParallel`` see an ordinary autograd function.
 """
 
-import os
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+import gc
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
-from torch.func import functional_call
+from torch import nn
 from torch.nn import functional as F
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from ..modeling.dense.stage import DenseOutput
 from ..modeling.meta_arch.base import Batch, DetectorBase, padded_size
-from ..modeling.meta_arch.two_stage import TwoStageDetector
 from ..modeling.structures import GroundTruth
-from ..ops.kernels import use_kernels
+from ..utils.console import logger
+from .comparing import NEGLIGIBLE, Mismatch, probe, require_close, tensors_in, tolerance, unchanged
 from .device import Runtime
+from .graph import Graph, NotRecordable, Recorder
 
-REQUESTED = os.environ.get("GUIDED_ATSS_CUDA_GRAPHS") == "1"  # not the default until it has run on a GPU
-MAX_GRAPHS = 32
-MAX_MEMORY_SHARE = 0.6  # of the device; past either limit, new shapes run without a graph
+MAX_GRAPHS = 32  # for training, and as many for inference; further shapes run without one
+MAX_IDLE_CALLS = 1000  # a graph unused for longer gives way, as when the image size grows
 SIZE_STEP = 128
 MIN_OBJECT_SLOTS = 32
 
 Result = TypeVar("Result")
 
 
-class CudaRecorder:
-    """Everything here that touches CUDA. The graphs share one memory pool, as only one runs at a time."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.pool, self.stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
-
-    def has_room(self) -> bool:
-        free, total = torch.cuda.mem_get_info(self.device)
-        return total - free < MAX_MEMORY_SHARE * total
-
-    def can_record(self, model: DetectorBase) -> bool:
-        """The plain NMS and sparse adaption read on the host, and only one-stage training needs neither."""
-        return use_kernels(model.pixel_mean) or (model.training and not isinstance(model, TwoStageDetector))
-
-    def warm_up(self, work: Callable[[], object]) -> None:
-        self.stream.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(self.stream):
-            work()
-        torch.cuda.current_stream(self.device).wait_stream(self.stream)
-
-    def record(self, work: Callable[[], Result]) -> tuple[Result, Callable[[], None]]:
-        """The tensors that ``work`` returns, and a function that fills them."""
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):  # loaders go on
-            result = work()
-        return result, graph.replay
-
-
 class GraphRunner:
     """A ``DetectorBase.runner``. It records a shape on its second call. Outputs hold until the next call.
 
     Args:
-        sides: the shorter and longer side of the largest input, which training canvases never need to pass.
+        sides: the shorter and longer side of the largest input, which padded training batches never need to pass.
     """
 
-    def __init__(self, model: DetectorBase, runtime: Runtime, sides: tuple[int, int], recorder: CudaRecorder) -> None:
-        self.model, self.runtime, self.recorder = model, runtime, recorder
+    def __init__(self, model: DetectorBase, runtime: Runtime, sides: tuple[int, int]) -> None:
+        self.model, self.runtime = model, runtime
         self.sides = padded_size(*sides, model.size_divisibility)
-        self.seen: set[tuple] = set()
-        self.graphs: dict[tuple, _Graph] = {}
+        self.recorder: Recorder | None = None
+        self.calls = 0
+        self.last_seen: dict[tuple, int] = {}
+        self.graphs: dict[tuple, Graph] = {}
+        self.refused: dict[str, str] = {}  # why "training" or "inference" has no graphs
 
     def __call__(self, batch: Batch) -> DenseOutput:
-        if self.model.training != torch.is_grad_enabled() or not self.recorder.can_record(self.model):
+        work = "training" if self.model.training else "inference"
+        if work in self.refused or self.model.training != torch.is_grad_enabled():
             return self.model.dense(batch)
-        if batch.gt is not None:
-            batch = self._bucketed(batch, batch.gt)
-        key = tuple((tensor.shape, tensor.dtype) for tensor in _tensors(batch))
-        if key not in self.graphs and key in self.seen and len(self.graphs) < MAX_GRAPHS and self.recorder.has_room():
-            self.graphs[key] = _Graph(self.model, self.runtime, batch, self.recorder)
-        self.seen.add(key)
+        try:
+            return self._run(batch if batch.gt is None else self._bucketed(batch, batch.gt))
+        except (Mismatch, NotRecordable) as error:
+            self.drop(str(error), work)
+        except torch.OutOfMemoryError:
+            pass  # dropped below, once the error has let go of its tensors
+        if work not in self.refused:
+            self.drop("the GPU ran out of memory")
+        return self.model.dense(batch)
+
+    def drop(self, reason: str, only: str | None = None) -> None:
+        """Free all graphs, and record no more, or none for ``only`` "training" or "inference"."""
+        logger.warning(f"No CUDA graphs{f' for {only}' if only else ''}: {reason}. Going on without them.")
+        self.refused |= dict.fromkeys([only] if only else ["training", "inference"], reason)
+        self.graphs, self.recorder = {}, None
+        torch.clear_autocast_cache()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _run(self, batch: Batch) -> DenseOutput:
+        key = tuple((tensor.shape, tensor.dtype) for tensor in tensors_in(batch))
+        if key not in self.graphs and key in self.last_seen and self._has_slot(key):
+            if not self._has_room():
+                raise NotRecordable("they need twice the memory of a step")
+            self.graphs[key] = self._checked_graph(batch)
+        self.last_seen[key] = self.calls = self.calls + 1
         return self.graphs.get(key, self.model.dense)(batch)
 
+    def _has_slot(self, key: tuple) -> bool:
+        rivals = [other for other in self.graphs if len(other) == len(key)]  # only training has the objects' tensors
+        if len(rivals) < MAX_GRAPHS:
+            return True
+        oldest = min(rivals, key=self.last_seen.__getitem__)
+        if self.calls - self.last_seen[oldest] > MAX_IDLE_CALLS:
+            del self.graphs[oldest]
+        return oldest not in self.graphs
+
+    def _has_room(self) -> bool:
+        """The graphs keep their activations while a step of a new shape needs its own."""
+        device = self.runtime.device
+        available = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        return bool(self.graphs) or 2 * torch.cuda.max_memory_allocated(device) <= available
+
+    def _checked_graph(self, batch: Batch) -> Graph:
+        """Recorded with another batch and other weights, so that the check shows whatever the graph has baked in."""
+        model, self.recorder = self.model, self.recorder or Recorder(self.runtime.device)
+        values, gradients = probe(model, lambda: model.dense(batch))
+        with unchanged([*model.parameters(), *model.buffers()]):
+            torch._foreach_mul_([weight.data for weight in model.parameters()], 0.5)
+            graph = Graph(model, _other_batch(batch), self.recorder)
+        graph_values, graph_gradients = probe(model, lambda: graph(batch))
+        require_close(graph_values, values, tolerance(self.runtime.dtype))
+        require_close(graph_gradients, gradients, tolerance(self.runtime.dtype), floor=NEGLIGIBLE)
+        return graph
+
     def _bucketed(self, batch: Batch, gt: GroundTruth) -> Batch:
-        """Pad to one of a few canvases and to 32, 128, 512... objects. Nothing is ever cut."""
-        extra = [
-            min(side for side in (own + -own % SIZE_STEP, *self.sides) if side >= own) - own
+        """Pad to one of a few sizes and to 32, 128, 512... objects. Nothing is ever cut."""
+        step = math.lcm(SIZE_STEP, self.model.size_divisibility)
+        below, right = (
+            min(side for side in (own + -own % step, *self.sides) if side >= own) - own
             for own in batch.images.shape[2:]
-        ]
+        )
         slots, used = MIN_OBJECT_SLOTS, gt.valid.shape[1]
         while slots < used:
             slots *= 4
         gt = GroundTruth(*(F.pad(field, (0, 0) * (field.dim() - 2) + (0, slots - used)) for field in gt))
-        return Batch(F.pad(batch.images, (0, extra[1], 0, extra[0])), batch.image_sizes, gt)
+        return Batch(F.pad(batch.images, (0, right, 0, below)), batch.image_sizes, gt)
 
 
-class _Dense(nn.Module):
-    def __init__(self, model: DetectorBase) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, batch: Batch) -> DenseOutput:
-        return self.model.dense(batch)
+def _other_batch(batch: Batch) -> Batch:
+    """New tensors of the same shapes."""
+    gt = batch.gt and GroundTruth(*(field.flip(1) for field in batch.gt._replace(boxes=batch.gt.boxes / 2)))
+    return Batch(255 - batch.images, (batch.image_sizes + 1) // 2, gt)
 
 
-class _Graph:
-    def __init__(self, model: DetectorBase, runtime: Runtime, batch: Batch, recorder: CudaRecorder) -> None:
-        module = _Dense(model)
-        trained = {name: p for name, p in module.named_parameters() if p.requires_grad and model.training}
-        # New leaves on the same memory: the real ones carry hooks and streams from outside the graph.
-        aliases = {name: nn.Parameter(parameter.detach()) for name, parameter in trained.items()}
-        leaves, layout = tree_flatten(batch)
-        static_batch = tree_unflatten([None if leaf is None else leaf.clone() for leaf in leaves], layout)
-        self.parameters, self.inputs = list(trained.values()), _tensors(static_batch)
-
-        def forward(buffers: dict[str, Tensor]) -> DenseOutput:
-            with runtime.autocast(cache=False):
-                torch.clear_autocast_cache()  # a cast made earlier would not be part of the graph
-                return functional_call(module, aliases | buffers, (static_batch,))
-
-        def backward(outputs: list[Tensor], gradients: list[Tensor]) -> Sequence[Tensor | None]:
-            with torch.autocast(runtime.device.type, enabled=False):
-                return torch.autograd.grad(outputs, list(aliases.values()), gradients, allow_unused=True)
-
-        def rehearse() -> None:
-            outputs = _differentiable(forward({name: buffer.clone() for name, buffer in module.named_buffers()}))
-            if outputs:
-                backward(outputs, [torch.zeros_like(output) for output in outputs])
-
-        recorder.warm_up(rehearse)
-        output, self.replay_forward = recorder.record(lambda: forward({}))
-        outputs = _differentiable(output)
-        self.output_gradients = [torch.zeros_like(tensor) for tensor in outputs]
-        if outputs:
-            self.gradients, self.replay_backward = recorder.record(lambda: backward(outputs, self.output_gradients))
-        self.outputs = [tensor.detach() for tensor in outputs]
-        leaves, self.layout = tree_flatten(output)
-        self.leaves = [_FROM_AUTOGRAD if any(leaf is tensor for tensor in outputs) else leaf for leaf in leaves]
-
-    def __call__(self, batch: Batch) -> DenseOutput:
-        torch._foreach_copy_(self.inputs, _tensors(batch))
-        self.replay_forward()
-        tracked = iter(_Attach.apply(self, *self.parameters) if self.outputs else ())
-        return tree_unflatten([next(tracked) if leaf is _FROM_AUTOGRAD else leaf for leaf in self.leaves], self.layout)
-
-
-class _Attach(torch.autograd.Function):
-    """Joins a graph's outputs to the parameters, by way of its backward graph."""
-
-    @staticmethod
-    def forward(ctx: Any, graph: _Graph, *parameters: Tensor) -> tuple[Tensor, ...]:
-        ctx.graph = graph
-        return tuple(output.detach() for output in graph.outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        torch._foreach_copy_(ctx.graph.output_gradients, gradients)
-        ctx.graph.replay_backward()
-        # The graph still holds these tensors, so autograd copies them rather than keeping them as ``.grad``.
-        return None, *ctx.graph.gradients
-
-
-_FROM_AUTOGRAD = object()
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def _differentiable(output: DenseOutput) -> list[Tensor]:
-    return [tensor for tensor in _tensors(output) if tensor.requires_grad]
+def retried_without_graphs(model: nn.Module, work: Callable[[], Result]) -> Result:
+    """If ``work`` runs out of memory while graphs hold some, it runs again without them, on the same random numbers."""
+    runner = getattr(model, "runner", None)
+    if not isinstance(runner, GraphRunner) or len(runner.refused) == 2:
+        return work()
+    device = runner.runtime.device
+    host_state, device_state = torch.get_rng_state(), torch.cuda.get_rng_state(device)
+    with suppress(torch.OutOfMemoryError):
+        return work()
+    runner.drop("the GPU ran out of memory")
+    torch.set_rng_state(host_state)
+    torch.cuda.set_rng_state(device_state, device)
+    return work()

@@ -8,15 +8,17 @@ import torch
 from torch import nn
 
 from ..modeling.meta_arch.base import DetectorBase
+from ..ops.kernels import using_kernels
 from ..utils.errors import UserError
 
 PRECISIONS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Runtime:
     device: torch.device
     dtype: torch.dtype
+    kernels: frozenset[str] = frozenset()  # those that have passed their trial on this device
 
     @classmethod
     def place(cls, model: nn.Module, device: str | torch.device = "auto", precision: str = "auto") -> "Runtime":
@@ -30,16 +32,21 @@ class Runtime:
         if precision != "auto":
             return cls(device, PRECISIONS[precision])
         # Detectron2's own meta-architectures would round boxes and scores to half precision.
-        return cls(device, _fastest_dtype(device) if isinstance(model, DetectorBase) else torch.float32)
+        return cls(device, fastest_dtype(device) if isinstance(model, DetectorBase) else torch.float32)
 
-    def autocast(self, cache: bool = True) -> torch.autocast:
-        """Convolutions run in ``dtype``; the model keeps geometry and losses in float32."""
-        if self.dtype == torch.float32:
-            return torch.autocast(self.device.type, enabled=False)
-        return torch.autocast(self.device.type, self.dtype, cache_enabled=cache)
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Run with the kernels, and convolve in ``dtype``. The model keeps geometry and losses in float32."""
+        half = None if self.dtype == torch.float32 else self.dtype
+        with torch.autocast(self.device.type, half, enabled=half is not None), using_kernels(self.kernels):
+            yield
+
+    @property
+    def precision(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
 
     def __str__(self) -> str:
-        return f"{self.device} in {str(self.dtype).removeprefix('torch.')}"
+        return f"{self.device} in {self.precision}"
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
@@ -63,7 +70,7 @@ def has_bfloat16(device: torch.device) -> bool:
     return allowed and torch.cpu._is_avx512_bf16_supported()
 
 
-def _fastest_dtype(device: torch.device) -> torch.dtype:
+def fastest_dtype(device: torch.device) -> torch.dtype:
     if has_bfloat16(device):
         return torch.bfloat16
     return torch.float16 if device.type == "cuda" else torch.float32

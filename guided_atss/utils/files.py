@@ -11,6 +11,10 @@ from typing import BinaryIO
 from .errors import UserError
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "guided_atss"
+
+
 @contextmanager
 def locked(path: Path, guarded: Path) -> Iterator[BinaryIO]:
     """``path``, open for reading and appending, as the lock on ``guarded``. The lock ends with the process."""

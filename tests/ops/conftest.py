@@ -6,9 +6,8 @@ import torch
 
 
 @pytest.fixture(autouse=True)
-def seeded_and_plain(monkeypatch):
+def seeded():
     torch.manual_seed(0)
-    monkeypatch.setattr("guided_atss.ops.kernels.ENABLED", False)  # a plain twin stays plain
 
 
 @pytest.fixture
@@ -22,7 +21,7 @@ def kernel_device():
 
 @pytest.fixture(params=["plain", "kernel"])
 def version(request):
-    """``version("nms", "nms")`` is an operator's plain twin or its kernel, taking and returning CPU tensors."""
+    """``version("nms", "nms")`` is an operator's plain version or its kernel, taking and returning CPU tensors."""
     suffix, device = ("", "cpu") if request.param == "plain" else ("_triton", request.getfixturevalue("kernel_device"))
 
     def find(module, name):

@@ -39,6 +39,13 @@ def test_odd_maps_and_channel_counts(version, levels, channels, outputs, groups)
     check(version, levels, adaption_operands(levels, channels, outputs, groups=groups))
 
 
+@pytest.mark.parametrize("dtype", PRECISIONS, ids=str)
+def test_the_gpus_plain_path_matches_torchvision_in_several_chunks(monkeypatch, dtype):
+    monkeypatch.setattr(adaption, "MIN_DEVICE_CHUNK", 1)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    check(lambda *_: adaption.adapt, PYRAMID, adaption_operands(PYRAMID, dtype=dtype))
+
+
 def test_cells_may_repeat_and_come_in_any_order(version):
     check(version, PYRAMID, adaption_operands(PYRAMID, groups=1), torch.randint(100, (300,)))
 

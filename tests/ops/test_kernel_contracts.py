@@ -1,7 +1,6 @@
-"""What holds for all kernels: they are opt-in, they compile, they trace, and they read nothing on the host."""
+"""What holds for all kernels: they have a switch, compile, trace, and read nothing on the host."""
 
-import runpy
-import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -16,10 +15,10 @@ SHARED_MEMORY = {90: 227 * 1024, 86: 99 * 1024}  # what one program may use on a
 
 @pytest.fixture
 def dispatched(monkeypatch):
-    """The plain twins hand over to their kernels, on any device."""
+    """The plain versions hand over to their kernels, on any device."""
     pytest.importorskip("triton")
     for module in (adaption, group_norm, nms):
-        monkeypatch.setattr(module, "use_kernels", lambda tensor: True)
+        monkeypatch.setattr(module, "use_kernel", lambda name, tensor: True)
 
 
 def on(device, operands):
@@ -30,27 +29,25 @@ def nms_operands():
     return crowded_boxes(2, 30), torch.rand(2, 30), torch.zeros(2, 30).long(), 0.5, 10
 
 
-@pytest.mark.parametrize(("setting", "installed"), [("", True), ("0", True), ("1", False), ("1", True)])
-def test_kernels_need_the_variable_and_triton_and_a_gpu(monkeypatch, setting, installed):
-    monkeypatch.setenv("GUIDED_ATSS_KERNELS", setting)
-    if installed:
-        pytest.importorskip("triton")
-    else:
-        monkeypatch.setitem(sys.modules, "triton", None)
-    use_kernels = runpy.run_path(kernels.__file__)["use_kernels"]
-    assert use_kernels(ON_GPU) == (setting == "1" and installed)
-    assert not use_kernels(torch.ones(1))
+def test_a_kernel_runs_only_on_a_gpu_in_the_scope_and_thread_that_names_it():
+    with kernels.using_kernels(["nms"]):
+        assert kernels.use_kernel("nms", ON_GPU)
+        assert not kernels.use_kernel("adaption", ON_GPU)
+        assert not kernels.use_kernel("nms", torch.ones(1))
+        assert not ThreadPoolExecutor().submit(kernels.use_kernel, "nms", ON_GPU).result()
+    assert not kernels.use_kernel("nms", ON_GPU)
 
 
-def test_compiling_keeps_the_kernels_and_exporting_does_not(monkeypatch):
+def test_compiling_follows_the_scope_and_exporting_does_not():
     class Probe(torch.nn.Module):
         def forward(self, x):
-            return x + int(kernels.use_kernels(ON_GPU))
+            return x + int(kernels.use_kernel("nms", ON_GPU))
 
-    monkeypatch.setattr(kernels, "ENABLED", True)
-    x = torch.zeros(1)
-    assert torch.compile(Probe(), backend="eager", fullgraph=True)(x) == 1
-    assert torch.export.export(Probe(), (x,)).module()(x) == 0
+    x, compiled = torch.zeros(1), torch.compile(Probe(), backend="eager", fullgraph=True)
+    with kernels.using_kernels(["nms"]):
+        assert compiled(x) == 1
+        assert torch.export.export(Probe(), (x,)).module()(x) == 0
+    assert compiled(x) == 0
 
 
 @pytest.mark.parametrize(

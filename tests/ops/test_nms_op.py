@@ -2,6 +2,8 @@ import pytest
 import torch
 from operator_cases import crowded_boxes
 
+from guided_atss.ops import nms
+
 
 def slow_nms(boxes, scores, groups, threshold, limit):
     def iou(a, b):
@@ -61,3 +63,16 @@ def test_a_zero_score_takes_part_and_nan_does_not(version):
 
 def test_empty_boxes_overlap_nothing(version):
     assert on_one_image(version, [[2, 2, 2, 2]] * 2, [0.9, 0.8], 2) == [0, 1]
+
+
+@pytest.mark.parametrize("on_cpu", [True, False], ids=["by groups", "by images"])
+def test_the_calls_follow_the_candidates_and_not_the_classes(monkeypatch, on_cpu):
+    calls, greedy = [], nms.greedy_nms
+    monkeypatch.setattr(nms, "greedy_nms", lambda *args: calls.append(len(args[0])) or greedy(*args))
+    monkeypatch.setattr(nms, "DEVICE_CHUNK", 1000)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", on_cpu)
+    boxes, scores, groups = crowded_boxes(3, 500), torch.rand(3, 500) - 0.1, torch.randint(1200, (3, 500)) // 7 * 7
+    result = nms.nms(boxes, scores, groups, 0.25, 500)
+    assert len(calls) <= (1500 / nms.CPU_CHUNK if on_cpu else 2)
+    for kept, image_boxes, image_scores, image_groups in zip(result, boxes, scores, groups, strict=True):
+        assert kept.tolist() == slow_nms(image_boxes.tolist(), image_scores.tolist(), image_groups.tolist(), 0.25, 500)

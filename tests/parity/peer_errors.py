@@ -136,11 +136,14 @@ class Comparison:
             for image, boxes, labels in cases.seeded_batch(batch, seed)
         ]
         model.zero_grad()
+        if getattr(model, "roi_heads", None):  # MMDetection's second stage was made to take the first boxes
+            model.roi_heads.sampler.draw_lots = lambda matches: torch.linspace(1, 0, matches.shape[1]).expand_as(
+                matches
+            )
         with (
             mock.patch.object(stage, "assigner", wraps=stage.assigner) as assigner,
             mock.patch.object(stage.anchor_generator, "forward", wraps=stage.anchor_generator.forward) as generator,
             mock.patch.object(Sampler, "draw_lots", fixed_lots),
-            mock.patch("torch.randperm", torch.arange),
             EventStorage(),
         ):
             losses = model(inputs)

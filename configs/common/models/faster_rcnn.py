@@ -2,9 +2,9 @@ from detectron2.config import LazyCall as L
 from detectron2.layers import ShapeSpec
 from detectron2.modeling.box_regression import Box2BoxTransform
 from detectron2.modeling.matcher import Matcher
-from detectron2.modeling.roi_heads import FastRCNNConvFCHead, StandardROIHeads
+from detectron2.modeling.roi_heads import FastRCNNConvFCHead
 
-from guided_atss.modeling import BoxPredictor, Pooler, TwoStageDetector
+from guided_atss.modeling import BatchedROIHeads, BoxPredictor, Pooler, TwoStageDetector
 
 from .base import backbone, imagenet
 from .rpn import rpn
@@ -16,7 +16,7 @@ model = L(TwoStageDetector)(
     **imagenet,
     backbone=backbone,
     proposal_generator=rpn,
-    roi_heads=L(StandardROIHeads)(
+    roi_heads=L(BatchedROIHeads)(
         num_classes=80,
         batch_size_per_image=512,
         positive_fraction=0.25,

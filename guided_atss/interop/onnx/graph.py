@@ -11,7 +11,7 @@ from detectron2.structures import Boxes
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...modeling import OneStageDetector, TwoStageDetector
+from ...modeling import BatchedROIHeads, OneStageDetector, TwoStageDetector
 from ...modeling.meta_arch.base import Batch
 from ...modeling.structures import Detections
 from ...ops.boxes import clip, nonempty
@@ -40,7 +40,7 @@ class TensorDetector(nn.Module):
         first_stage: Any = getattr(model, "proposal_generator", model)
         if first_stage is None:
             raise UserError("Fast R-CNN cannot be exported, since it needs proposals. Export a Faster R-CNN.")
-        if self.heads is not None and type(self.heads) not in (StandardROIHeads, CascadeROIHeads):
+        if self.heads is not None and type(self.heads) not in (BatchedROIHeads, StandardROIHeads, CascadeROIHeads):
             raise UserError(f"{type(self.heads).__name__} cannot be exported. Use StandardROIHeads or CascadeROIHeads.")
         self.first_stage = first_stage
         self.eval()

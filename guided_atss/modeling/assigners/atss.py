@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ...ops.boxes import centers, iou
 from ...ops.pyramid import take
-from ..anchors import Anchors, Level
+from ..anchors import Anchors
 from ..structures import BACKGROUND, IGNORED, GroundTruth
 from .common import centered_inside, positives_per_object
 
@@ -46,26 +46,25 @@ class ATSSAssigner:
 
     def _candidates(self, anchors: Anchors, gt: GroundTruth) -> tuple[Tensor, Tensor]:
         """The anchors of the nearest cells of every level, and which of them exist."""
-        points = centers(gt.boxes)
-        per_level = [nearest_cells(points, level, self.topk) for level in anchors.levels]
-        cells, exists = (torch.cat(parts, -1)[..., None] for parts in zip(*per_level, strict=True))
+        cells, exists = (part.flatten(2)[..., None] for part in nearest_cells(centers(gt.boxes), anchors, self.topk))
         candidates = cells * anchors.per_cell + torch.arange(anchors.per_cell, device=cells.device)
         return candidates.flatten(2), exists.expand_as(candidates).flatten(2) & gt.valid[..., None]
 
 
-def nearest_cells(points: Tensor, level: Level, k: int) -> tuple[Tensor, Tensor]:
-    """The ``(N, M, k)`` valid cells nearest each point, lowest index first on ties, and which of them exist.
+def nearest_cells(points: Tensor, anchors: Anchors, k: int) -> tuple[Tensor, Tensor]:
+    """The ``(N, M, L, k)`` valid cells of each level nearest each point, and which of them exist.
 
-    They lie within the k nearest rows and the k nearest columns, so only that window is searched.
+    They lie within the k nearest rows and columns, so only that window is searched. The lowest index wins a tie.
     """
-    points = points / level.stride - level.offset  # (N, M, 2), in cells
-    size = level.valid_size[:, None]
+    stride, width, start = anchors.level_table()[..., None].unbind(1)  # (L, 1)
+    points = points[:, :, None] / stride - anchors.levels[0].offset  # (N, M, L, 2), in cells
+    size = torch.stack([level.valid_size for level in anchors.levels], 1)[:, None]
     first = (points - k / 2).ceil().long().minimum(size - k).clamp(min=0)
-    lines = first[..., None] + torch.arange(k, device=points.device)  # (N, M, 2, k): columns, then rows
-    dx2, dy2 = torch.where(lines < size[..., None], (lines - points[..., None]).square(), torch.inf).unbind(2)
-    distance, order = (dy2[..., None] + dx2[..., None, :]).flatten(2).sort(stable=True)
+    lines = first[..., None] + torch.arange(k, device=points.device)  # (N, M, L, 2, k): columns, then rows
+    dx2, dy2 = torch.where(lines < size[..., None], (lines - points[..., None]).square(), torch.inf).unbind(3)
+    distance, order = (dy2[..., None] + dx2[..., None, :]).flatten(3).sort(stable=True)
     exists, order = distance[..., :k] < torch.inf, order[..., :k]
-    cells = level.start + (first[..., 1:] + order // k) * level.width + first[..., :1] + order % k
+    cells = start + (first[..., 1:] + order // k) * width + first[..., :1] + order % k
     return cells * exists, exists
 
 

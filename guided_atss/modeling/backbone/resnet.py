@@ -1,6 +1,8 @@
 """Detectron2's ResNet, set up as the two papers' reference models have it."""
 
 import re
+from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 from detectron2.layers import Conv2d
@@ -38,13 +40,16 @@ class FoldedConv2d(nn.Module):
         super().__init__()
         self.weight, self.norm = conv.weight, conv.norm
         self.geometry = conv.stride, conv.padding, conv.dilation, conv.groups
+        self.prefolded: tuple[Tensor, Tensor] | None = None  # for the next call alone
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.conv2d(x, *self.folded(), *self.geometry)
+        folded, self.prefolded = self.prefolded or self.folded(), None
+        return F.conv2d(x, *folded, *self.geometry)
 
     def folded(self) -> tuple[Tensor, Tensor]:
-        scale = self.norm.weight * (self.norm.running_var + self.norm.eps).rsqrt()
-        return self.weight * scale[:, None, None, None], self.norm.bias - self.norm.running_mean * scale
+        norm = self.norm
+        scale, bias = _scale_and_bias(norm.weight, norm.bias, norm.running_mean, norm.running_var)
+        return self.weight * scale[:, None, None, None], bias
 
     def fused(self) -> nn.Conv2d:
         """A plain convolution with the present weights folded in for good."""
@@ -52,6 +57,38 @@ class FoldedConv2d(nn.Module):
         conv = nn.Conv2d(in_channels * self.geometry[3], out_channels, kernel, *self.geometry, device="meta")  # type: ignore
         conv.weight, conv.bias = map(nn.Parameter, self.folded())
         return conv
+
+
+def _scale_and_bias(weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+    scale = weight * (variance + FixedStatsNorm.eps).rsqrt()
+    return scale, bias - mean * scale
+
+
+def fold_together(convs: Sequence[FoldedConv2d], dtype: torch.dtype) -> None:
+    """Prepare the next call of each convolution, in a few launches for all whose filters have one shape."""
+    groups = defaultdict(list)
+    for conv in convs:
+        groups[conv.weight.shape[1:]].append(conv)
+    convs = [conv for group in groups.values() for conv in group]
+    names = "weight", "bias", "running_mean", "running_var"
+    scales, biases = _scale_and_bias(*(torch.cat([getattr(conv.norm, name) for conv in convs]) for name in names))
+
+    counts = [[len(conv.weight) for conv in group] for group in groups.values()]
+    weights: list[Tensor] = []
+    for group, own_counts, scale in zip(groups.values(), counts, scales.split(list(map(sum, counts))), strict=True):
+        joined = torch.cat([conv.weight for conv in group]) if len(group) > 1 else group[0].weight
+        weights += (joined * scale[:, None, None, None]).to(dtype).split(own_counts)
+    for conv, weight, bias in zip(convs, weights, biases.to(dtype).split(list(map(len, weights))), strict=True):
+        conv.prefolded = weight, bias
+
+
+def _fold_stage(stage: nn.Module, inputs: tuple[Tensor]) -> None:
+    """A stage at a time, so that its gradients can be sent while those of earlier stages are still computed."""
+    (x,) = inputs
+    if x.is_cpu or torch.compiler.is_compiling():  # launches cost nothing there, and the copies would
+        return
+    if convs := [conv for conv in stage.modules() if isinstance(conv, FoldedConv2d)]:
+        fold_together(convs, x.dtype)
 
 
 class ResNet(resnet.ResNet):
@@ -91,6 +128,8 @@ class ResNet(resnet.ResNet):
                 if norm == "frozen":
                     conv.norm.requires_grad_(False)
                 self.set_submodule(name, FoldedConv2d(conv))
+        for name in self.stage_names:
+            self.get_submodule(name).register_forward_pre_hook(_fold_stage)
 
     def rename_from_timm(self, name: str) -> str:
         """Our name for a tensor of timm's, torchvision's or MMDetection's ResNet."""

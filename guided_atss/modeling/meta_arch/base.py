@@ -15,7 +15,7 @@ from ..anchors import SIZE_DIVISIBILITY
 from ..dense.criterion import divide_terms
 from ..dense.stage import DenseOutput
 from ..roles import pretrained_path
-from ..structures import GroundTruth
+from ..structures import GroundTruth, LossTerm
 
 Inputs = Sequence[dict[str, Any]]
 
@@ -88,16 +88,28 @@ class DetectorBase(nn.Module):
     def dense(self, batch: Batch) -> DenseOutput:
         raise NotImplementedError
 
-    def postprocess(self, output: DenseOutput, inputs: Inputs) -> tuple[list[Instances], dict[str, Tensor]]:
+    def postprocess(self, output: DenseOutput, inputs: Inputs) -> tuple[list[Instances], dict[str, LossTerm]]:
         """What follows ``dense``: each image's results at the size it was given, and any further losses."""
         raise NotImplementedError
 
-    def forward(self, inputs: Inputs, guidance: bool = False) -> dict[str, Tensor] | list[dict[str, Any]]:
-        """Losses when training. Otherwise a dict per image, with a guided model's "guidance" if asked for."""
+    def loss_terms(self, inputs: Inputs) -> dict[str, LossTerm]:
+        output = (self.runner or self.dense)(self.collate(inputs))
+        return output.terms | self.postprocess(output, inputs)[1]
+
+    def forward(
+        self, inputs: Inputs, guidance: bool = False, divisors: dict[str, Tensor] | None = None
+    ) -> dict[str, Tensor] | list[dict[str, Any]]:
+        """Losses when training. Otherwise a dict per image, with a guided model's "guidance" if asked for.
+
+        Args:
+            divisors: those of the whole batch's ``loss_terms``, where the inputs are only a part of it.
+        """
         if self.training:
-            output = (self.runner or self.dense)(self.collate(inputs))
-            losses, self.statistics = split_statistics(divide_terms(output.terms))
-            return losses | self.postprocess(output, inputs)[1]
+            terms = self.loss_terms(inputs)
+            if divisors is not None:
+                terms = {name: term._replace(divisor=divisors[name]) for name, term in terms.items()}
+            losses, self.statistics = split_statistics(divide_terms(terms))
+            return losses
 
         # GroupNorm and the borders of convolutions see padding, so only equal padded sizes may share a batch.
         results: dict[int, dict[str, Any]] = {}

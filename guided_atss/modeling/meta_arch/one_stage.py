@@ -3,9 +3,9 @@
 from typing import Any
 
 from detectron2.structures import Boxes, Instances
-from torch import Tensor
 
 from ..dense.stage import DenseOutput, DenseStage
+from ..structures import LossTerm
 from .base import Batch, DetectorBase, Inputs, image_sizes
 
 
@@ -22,7 +22,7 @@ class OneStageDetector(DenseStage, DetectorBase):
             return DenseOutput({}, self.losses(prepared, batch.gt))
         return DenseOutput({}, {}, self.detect(prepared, self.selector), prepared.guidance)
 
-    def postprocess(self, output: DenseOutput, inputs: Inputs) -> tuple[list[Instances], dict[str, Tensor]]:
+    def postprocess(self, output: DenseOutput, inputs: Inputs) -> tuple[list[Instances], dict[str, LossTerm]]:
         if output.detections is None:
             return [], {}
         found = output.detections.unpad()

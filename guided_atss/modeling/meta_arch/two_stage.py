@@ -3,11 +3,13 @@
 from typing import Any
 
 from detectron2.modeling import ROIHeads
-from detectron2.structures import Boxes, Instances, pairwise_ioa, pairwise_iou
+from detectron2.structures import Instances
 from torch import Tensor
 
 from ..dense.stage import DenseOutput
+from ..structures import LossTerm
 from .base import Batch, DetectorBase, Inputs, image_sizes
+from .roi_heads import BatchedROIHeads, outside_crowds
 from .rpn import DenseRPN, as_proposals
 
 
@@ -32,26 +34,44 @@ class TwoStageDetector(DetectorBase):
             output = self.proposal_generator.propose(features, batch.image_sizes, batch.gt)
         # Detectron2's pooler rounds boxes to the precision of the maps: by up to 4 pixels in bfloat16.
         pooled = [] if self.roi_heads is None else self.roi_heads.in_features
-        return output._replace(features={name: features[name].float() for name in pooled})
+        output = output._replace(features={name: features[name].float() for name in pooled})
+        if batch.gt is not None and output.detections is not None and self._trains_padded:
+            assert self.roi_heads is not None
+            return DenseOutput({}, output.terms | self.roi_heads.losses(output.features, output.detections, batch.gt))
+        return output
 
-    def postprocess(self, output: DenseOutput, inputs: Inputs) -> tuple[list[Instances], dict[str, Tensor]]:
+    def postprocess(self, output: DenseOutput, inputs: Inputs) -> tuple[list[Instances], dict[str, LossTerm]]:
         if self.proposal_generator is None:
             proposals = [item["proposals"].to(self.device) for item in inputs]
         else:
             proposals = as_proposals(output.detections, image_sizes(inputs))
-        if self.roi_heads is None:
+        if not output.features:  # there is no second stage, or it has already run
             return proposals, {}
+        assert self.roi_heads is not None
         if not self.training:
             return self.roi_heads(None, output.features, proposals, None)
         targets = [item["instances"].to(self.device) for item in inputs]
-        proposals = list(map(outside_crowds, proposals, targets, (item.get("crowd_boxes") for item in inputs)))
-        return self.roi_heads(None, output.features, proposals, targets)
+        proposals = list(map(_without_crowded, proposals, targets, (item.get("crowd_boxes") for item in inputs)))
+        sampled, losses = self.roi_heads(None, output.features, proposals, targets)
+        return sampled, _as_terms(losses, sampled, self.roi_heads.num_classes)
+
+    @property
+    def _trains_padded(self) -> bool:
+        return type(self.roi_heads) is BatchedROIHeads and self.roi_heads.trains_padded
 
 
-def outside_crowds(proposals: Instances, objects: Instances, crowds: Tensor | None) -> Instances:
-    """Without the proposals that COCO's scoring would ignore: half inside a crowd, and on no labelled object."""
+def _without_crowded(proposals: Instances, objects: Instances, crowds: Tensor | None) -> Instances:
     if crowds is None or not len(crowds):
         return proposals
-    boxes = proposals.proposal_boxes
-    crowded = (pairwise_ioa(Boxes(crowds.to(boxes.device)), boxes) >= 0.5).any(0)
-    return proposals[~crowded | (pairwise_iou(objects.gt_boxes, boxes) >= 0.5).any(0)]
+    boxes = proposals.proposal_boxes.tensor
+    return proposals[outside_crowds(boxes, objects.gt_boxes.tensor, crowds.to(boxes.device))]
+
+
+def _as_terms(losses: dict[str, Tensor], sampled: list[Instances], num_classes: int) -> dict[str, LossTerm]:
+    """Detectron2's losses are means: of masks over the sampled positives, and otherwise over the whole sample."""
+    positives = sum((image.gt_classes < num_classes).sum() for image in sampled)
+    terms = {}
+    for name, loss in losses.items():
+        count = positives if name == "loss_mask" and sampled else loss.new_full((), max(1, sum(map(len, sampled))))
+        terms[name] = LossTerm(loss * count, count)
+    return terms

@@ -22,11 +22,15 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 BUILDER = interpreter.interpreter_builder
 
 
+@cache
+def translated(function):
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
 @contextmanager
 def interpreted():
     """Kernels run on NumPy arrays, and fail on any access outside the tensors that they were given."""
     extents = []
-    translated = cache(lambda function: interpreter.InterpretedFunction(function).rewrite())
 
     def launch(kernel, *args, grid, warmup, **kwargs):
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
@@ -54,13 +58,13 @@ def interpreted():
             patch.setattr(BUILDER, "create_masked_load", checked(BUILDER.create_masked_load, 0, 1))
             patch.setattr(BUILDER, "create_masked_store", checked(BUILDER.create_masked_store, 0, 2))
             patch.setattr(BUILDER, "create_atomic_rmw", checked(BUILDER.create_atomic_rmw, 1, 3))
-            _mend_bfloat16(patch)
+            _fix_bfloat16(patch)
             yield
     finally:
         language.restore()
 
 
-def _mend_bfloat16(patch):
+def _fix_bfloat16(patch):
     """The interpreter truncates to bfloat16 where a GPU rounds, and multiplies such matrices as integers."""
     cast, dot = BUILDER.cast_impl, BUILDER.create_dot
 

@@ -1,0 +1,12 @@
+"""The C allocator's settings. They hold for the whole process, so only our own commands change them."""
+
+import ctypes
+import platform
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands each large map back to the system, and faulting it in again takes a sixth of a step."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, 2**31 - 1)
