@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 Arguments = argparse.Namespace
 SKIP_HELP = "leave out the images that `guided-atss check` refuses, rather than stop"
 IMPORT_HELP = "run this module or file of yours first, and let checkpoints and YAML configs build its classes"
-DATA_HELP = "a COCO, VOC or YOLO folder, or the name of a data set registered with Detectron2"
+DATA_HELP = (
+    "a folder of labelled images in any format of docs/data.md, or the name of a data set registered with Detectron2"
+)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

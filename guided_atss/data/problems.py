@@ -20,6 +20,7 @@ class Kind(Enum):
     CLIPPED = "warning", "boxes clipped to the image"
     DROPPED = "warning", "boxes dropped, having no area inside the image"
     MASK_DROPPED = "warning", "malformed masks dropped; their boxes are kept"
+    SHAPES = "warning", "shapes passed over, which outline no object"
     TURNED = "warning", "photos labelled before their EXIF rotation; the boxes are turned with them"
     EXIF = "warning", "photos with an EXIF rotation; the boxes are taken to be on the upright picture"
     UNLABELLED = "warning", "images with no label file, used as background; remove them if they show objects"

@@ -1,12 +1,10 @@
 """COCO JSON: one file for each split."""
 
-import json
 import math
 import os
 import re
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import hotcoco
@@ -14,14 +12,13 @@ import hotcoco
 from ...utils.errors import UserError
 from ..problems import Kind, Problem
 from ..splits import DEFAULT, is_split_name, role
-from .folder import Folder, home_of, read_bytes, shallowest, stem
+from .folder import Folder, home_of, shallowest, stem
 from .labels import Box, Sample, Split, bounds, class_name, number, rotated_bounds, stated_size, valid_mask
-
-MAX_JSON_MIB = 2048
+from .reading import head_of, read_json
 
 _OTHER_TASKS = ("captions_", "image_info_", "panoptic_", "person_keypoints_", "stuff_")  # Beside COCO's instances_.
 _COCO_NAME = re.compile(r"annotations|^instances_", re.IGNORECASE)
-_COCO_KEYS = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[')
+_COCO_KEYS = re.compile(r'"(images|annotations|categories)"\s*:\s*\[')
 
 
 def read_coco(folder: Folder, paths: list[str]) -> list[Split]:
@@ -74,22 +71,7 @@ def _read_files(folder: Folder, paths: list[str]) -> dict[str, Split]:
 
 def _was_coco(path: str) -> bool:
     """Tells a damaged COCO file from a log of JSON lines, such as metrics.json."""
-    with suppress(OSError), open(path, "rb") as file:
-        if _COCO_KEYS.search(file.read(1 << 16).replace(b"\0", b"")):
-            return True
-    return bool(_COCO_NAME.search(stem(path))) or is_split_name(stem(path))
-
-
-def read_json(path: str) -> Any:
-    try:
-        return json.loads(read_bytes(path, MAX_JSON_MIB))
-    except json.JSONDecodeError as error:
-        place = f"{path}, line {error.lineno}, column {error.colno}"
-        raise UserError(f"{place}: not valid JSON ({error.msg}). Correct it or export it again.") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{path}: not UTF-8 text. Save the file as UTF-8.") from None
-    except (RecursionError, ValueError):
-        raise UserError(f"{path}: nested too deeply, or holds an endless number. Export it again.") from None
+    return bool(_COCO_KEYS.search(head_of(path)) or _COCO_NAME.search(stem(path))) or is_split_name(stem(path))
 
 
 def fill_split(split: Split, document: dict, path: str, locate: Callable[[str], str]) -> None:

@@ -8,10 +8,13 @@ import os
 from ...utils.errors import UserError
 from ..problems import Kind, Problem, raise_errors
 from ..splits import SCORING, TRAINING, is_split_name, role
+from . import csv_table
 from .coco import read_coco
-from .folder import Folder, home_of, parts, shallowest, suffix
+from .documents import SUFFIXES, read_documents
+from .folder import Folder, home_of, parts, shallowest, stem, suffix
 from .labels import Split
 from .lists import base_of, by_lists, find_lists
+from .reading import head_of
 from .voc import read_voc, voc_pairs
 from .yolo import read_described, read_yolo, yolo_pairs
 from .yolo_yaml import DataYaml, is_data_name, is_meant_as_data, read_data_yaml
@@ -24,16 +27,19 @@ def read_path(path: str) -> tuple[list[Split], list[Problem]]:
     if os.path.isdir(path):
         folder = Folder(path)
         splits = _read_folder(folder)
-    elif suffix(path) == ".json":
+    elif suffix(path) in SUFFIXES:
         folder = Folder(home_of(os.path.dirname(path), splits=False))
-        splits = read_coco(folder, [path])
+        coco = read_coco(folder, [path]) if suffix(path) == ".json" else []
+        splits = coco if _images(coco) else read_documents(folder, [path]) or coco
     elif suffix(path) in _YAML:
         if not (description := read_data_yaml(path)):
             raise UserError(f"{path}: describes no data set. It needs 'train' and 'names'.")
         folder = Folder(_home(description))
         splits = read_described(folder, description) if description.splits else _read_unstated(folder, description, [])
     else:
-        raise UserError(f"{path}: not a COCO .json or a YOLO .yaml file. Give the data set's folder, unpacked.")
+        raise UserError(
+            f"{path}: not a .json, .yaml, .xml or .csv file of labels. Give the data set's folder, unpacked."
+        )
 
     if not _images(splits):
         raise_errors(problem for split in splits for problem in split.problems)
@@ -43,13 +49,21 @@ def read_path(path: str) -> tuple[list[Split], list[Problem]]:
             raise UserError(f"{path}: no labelled images in {' or '.join(empty)}. Check its list and its label files.")
         raise UserError(
             f"{path}: no labelled images found among {len(folder.images.paths):,} images. Give the folder that holds "
-            "both the images and their labels, as COCO .json, Pascal VOC .xml or YOLO .txt files."
+            "both the images and their labels, as COCO, Pascal VOC, YOLO, LabelMe, CVAT, Label Studio or CreateML "
+            "files, or a CSV table with columns such as filename, class, xmin, ymin, xmax and ymax."
         )
-    return splits, [] if suffix(path) == ".json" and not os.path.isdir(path) else _left_out(folder, splits)
+    return splits, [] if suffix(path) in SUFFIXES and not os.path.isdir(path) else _left_out(folder, splits)
 
 
 def _images(splits: list[Split]) -> set[str]:
     return {record["file_name"] for split in splits for record in split.records}
+
+
+def _label_count(splits: list[Split]) -> int:
+    """Of the images that have boxes, or labels with a fault."""
+    boxed = {record["file_name"] for split in splits for record in split.records if record["annotations"]}
+    kinds = Kind.BAD_LABELS, Kind.BAD_BOX, Kind.WRONG_SIZE
+    return len(boxed | {p.image for split in splits for p in split.problems if p.image and p.kind in kinds})
 
 
 def _depth(directory: str) -> int:
@@ -85,7 +99,10 @@ def _read_folder(folder: Folder) -> list[Split]:
     own = [found for found in own if folder.holds_most_images(os.path.dirname(found.path))]
     description = min(own, key=lambda found: not is_data_name(found.path), default=None)
     failed = described.get(description.path, []) if description else []
-    return _read_unstated(folder, description, failed) or stated or next(iter(described.values()), [])
+    paired, documents = _read_unstated(folder, description, failed), read_documents(folder, folder.files(*SUFFIXES))
+    if _label_count(documents) > _label_count(paired):  # A table that only repeats VOC files is common.
+        return documents
+    return paired or documents or stated or next(iter(described.values()), [])
 
 
 def _topmost(folder: Folder, described: dict[str, list[Split]]) -> tuple[list[Split], str]:
@@ -135,8 +152,9 @@ def _is_derived(folder: Folder, coco: list[Split], home: str) -> bool:
 
 
 def _labelled_in_place(folder: Folder) -> list[set[str]]:
-    """The images that have a VOC file, and those that have a YOLO file."""
-    return [set(pairs.in_place) for pairs in (voc_pairs(folder), yolo_pairs(folder, []))]
+    """The images that have a VOC file, those that have a YOLO file, and those of the remaining formats."""
+    documents = read_documents(folder, folder.files(*SUFFIXES))
+    return [set(voc_pairs(folder).in_place), set(yolo_pairs(folder, []).in_place), _images(documents)]
 
 
 def _read_unstated(folder: Folder, description: DataYaml | None, failed: list[Split]) -> list[Split]:
@@ -170,6 +188,11 @@ def _left_out(folder: Folder, splits: list[Split]) -> list[Problem]:
     read = {path for split in splits for path in split.files}
     messages = [
         f"{path}: a list of images that is no part of this set" for path in find_lists(folder) if path not in read
+    ]
+
+    tables = [path for path in folder.files(".csv", ".tsv") if role(stem(path)) and path not in read]
+    messages += [
+        f"{path}: a table that is no part of this set" for path in tables if csv_table.recognises(head_of(path))
     ]
 
     if unused := [image for image in folder.images.paths if image not in used]:

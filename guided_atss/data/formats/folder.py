@@ -1,4 +1,4 @@
-"""Finding and reading the files of a data folder, whatever paths its labels remember."""
+"""Finding the files of a data folder, whatever paths its labels remember."""
 
 import copy
 import os
@@ -16,33 +16,12 @@ from ..images import IMAGE_SUFFIXES
 from ..splits import DEFAULT, is_split_name, role, split_in
 
 MAX_FILES = 10_000_000
-MAX_LABEL_MIB = 16
 _ALL_SUFFIXES = IMAGE_SUFFIXES | {".txt", ".xml"}
 
 # Folders that sort files by type. Without them, an image and its label file have the same path.
 IMAGE_FOLDERS = {"image", "images", "img", "imgs", "jpegimages"}
 TYPE_FOLDERS = IMAGE_FOLDERS | {"annotation", "annotations", "label", "labels", "xmls"}
 _TOOL_FOLDERS = re.compile(r"/(runs/(detect|segment|pose|obb|classify)|site-packages|node_modules|wandb)$")
-
-
-def read_bytes(path: str, limit_mib: int = MAX_LABEL_MIB) -> bytes:
-    try:
-        if os.path.getsize(path) > limit_mib << 20:
-            raise UserError(f"{path}: larger than the limit of {limit_mib:,} MiB for such a file. Split it up.")
-        with open(path, "rb") as file:
-            return file.read()
-    except OSError as error:
-        raise UserError(f"{path}: cannot be read ({error.strerror}).") from None
-
-
-def read_lines(path: str, limit_mib: int = MAX_LABEL_MIB) -> list[tuple[str, str]]:
-    """The place and the stripped text of each line that is not blank."""
-    try:
-        lines = read_bytes(path, limit_mib).decode("utf-8-sig").splitlines()
-    except UnicodeDecodeError as error:
-        line_number = error.object.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line_number}: not UTF-8 text. Save the file as UTF-8.") from None
-    return [(f"{path}, line {number}", line) for number, line in enumerate(map(str.strip, lines), 1) if line]
 
 
 def stem(path: str) -> str:
@@ -136,7 +115,9 @@ class Images:
         for ending in _endings(self._key(f"{near}/{name}")):
             found = [path for path in self._by_ending.get(ending, ()) if self._role(path) in allowed]
             found = [path for path in found if self._role(path) == wanted] or found
-            if image := self._choose([path for path in found if self._key(path) == ending] or found, name, near):
+            for key in ending, self._key(f"{near}/{ending}"):
+                found = [path for path in found if self._key(path) == key] or found
+            if image := self._choose(found, name, near):
                 return image
         return None
 

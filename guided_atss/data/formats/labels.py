@@ -2,7 +2,7 @@
 
 import math
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import cycle
@@ -37,6 +37,21 @@ class Sample:
     relative: bool = False  # Whether the corners are fractions of the image.
 
 
+class Entry(NamedTuple):
+    """An image in a file that names it."""
+
+    where: str
+    names: list[str]  # What it may be called, in the order to try.
+    fill: Callable[[Sample], None]  # Sets the size and the boxes. A box with no corners is a shape to pass over.
+    subset: str = ""
+
+
+class Document(NamedTuple):
+    entries: list[Entry]
+    classes: Sequence[str] = ()  # If it declares any.
+    fault: str = ""
+
+
 @dataclass
 class Split:
     """Collects one split. Faults are noted, not raised, so that one report has them all."""
@@ -54,6 +69,12 @@ class Split:
     def rename(self, name: str) -> None:
         self.problems = [problem._replace(split=problem.split and name) for problem in self.problems]
         self.name = name
+
+    def name_by_path_if_needed(self, relative: Callable[[str], str]) -> None:
+        """A file's stem serves as its id unless two have the same."""
+        if len({record["source_id"] for record in self.records}) < len(self.records):
+            for record in self.records:
+                record["source_id"] = relative(record["file_name"])
 
     def declare(self, categories: Iterable[tuple[str, int | str]], where: str) -> None:
         """Adds the classes of one table."""
@@ -128,6 +149,17 @@ class Split:
         return annotation
 
 
+@contextmanager
+def malformed(where: str) -> Iterator[None]:
+    """Around the reading of nested values, any of which may be missing or of the wrong type."""
+    try:
+        yield
+    except KeyError as error:
+        raise UserError(f"{where}: has no {error}. Export it again.") from None
+    except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError) as error:
+        raise UserError(f"{where}: is not as its format requires ({error}). Export it again.") from None
+
+
 def class_name(value: object, where: str) -> str:
     if not isinstance(value, str | int) or not str(value).strip():
         raise UserError(f"{where}: a class has no name. Give it one.")
@@ -151,6 +183,28 @@ def stated_size(width: Any, height: Any, where: str) -> tuple[float, float] | No
 def bounds(polygon: Sequence[float]) -> list[float]:
     xs, ys = polygon[0::2], polygon[1::2]
     return [min(xs), min(ys), max(xs), max(ys)]
+
+
+def polygon_box(where: str, name: str, polygon: list[float]) -> Box:
+    return Box(where, name, bounds(polygon), segmentation=[polygon])
+
+
+def joined(boxes: Iterable[tuple[Box, Any]]) -> list[Box]:
+    """Given each box with its group or None: the polygons of one class and group are the parts of one object."""
+    objects: dict[Any, Box] = {}
+    for index, (box, group) in enumerate(boxes):
+        key = (box.name, group) if box.segmentation and group is not None else index
+        if first := objects.get(key):
+            corners = bounds([*first.corners, *box.corners])
+            box = first._replace(corners=corners, segmentation=first.segmentation + box.segmentation)
+        objects[key] = box
+    return list(objects.values())
+
+
+def ellipse_bounds(x: float, y: float, rx: float, ry: float, degrees: float) -> list[float]:
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    dx, dy = math.hypot(rx * cos, ry * sin), math.hypot(rx * sin, ry * cos)
+    return [x - dx, y - dy, x + dx, y + dy]
 
 
 def rotated_bounds(corners: Sequence[float], degrees: float) -> list[float]:

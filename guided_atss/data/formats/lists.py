@@ -4,14 +4,14 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection
-from contextlib import suppress
 
 from ...utils.errors import UserError
 from ..problems import Kind
 from ..splits import role
-from .folder import Folder, as_path, home_of, read_lines, shallowest, stem
+from .folder import Folder, as_path, home_of, shallowest, stem
 from .labels import Split
 from .pairing import Groups
+from .reading import head_of, read_lines
 
 MAX_LIST_MIB = 512
 
@@ -84,6 +84,4 @@ def _lists_images(folder: Folder, path: str) -> bool:
 
 
 def _first_lines(path: str) -> list[str]:
-    with suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
-        return [line for line in map(str.strip, file.readlines(4096)) if line][:20]
-    return []
+    return [line for line in map(str.strip, head_of(path).splitlines()) if line][:20]

@@ -83,9 +83,7 @@ class Pairs:
                         split.add(finish(contents[path], image))
                 if image not in self.labels:
                     self._add_unlabelled(split, image)
-            if len({record["source_id"] for record in split.records}) < len(split.records):
-                for record in split.records:
-                    record["source_id"] = self.folder.relative(record["file_name"])
+            split.name_by_path_if_needed(self.folder.relative)
         groups[0][0].problems += [Problem(Kind.UNUSED, f"{path}: has no image") for path in self.orphans]
         return [split for split, _ in groups]
 

@@ -8,9 +8,10 @@ from detectron2.structures import BoxMode
 
 from ...utils.errors import UserError, did_you_mean
 from ..problems import Kind
-from .coco import fill_split, read_json
+from .coco import fill_split
 from .folder import as_path
 from .labels import Box, Sample, Split, stated_size
+from .reading import read_json
 
 
 def read_registered(name: str) -> Split:

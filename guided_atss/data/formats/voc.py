@@ -1,14 +1,13 @@
 """Pascal VOC XML: one file for each image."""
 
 from contextlib import suppress
-from xml.etree.ElementTree import Element, ParseError
-
-from defusedxml import DefusedXmlException, ElementTree
+from xml.etree.ElementTree import Element
 
 from ...utils.errors import UserError
-from .folder import Folder, as_path, read_bytes, stem
+from .folder import Folder, as_path, stem
 from .labels import Box, Sample, Split, bounds, class_name, number, stated_size
 from .pairing import Groups, Pairs
+from .reading import read_xml
 
 _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
 
@@ -38,15 +37,7 @@ def _to_edges(box: Box, counts_from_one: bool) -> Box:
 
 
 def _parse(path: str) -> Element:
-    try:
-        root = ElementTree.fromstring(read_bytes(path).lstrip())
-    except DefusedXmlException:
-        raise UserError(f"{path}: declares XML entities, which are refused. Delete its DOCTYPE.") from None
-    except (ParseError, LookupError, ValueError) as error:
-        raise UserError(f"{path}: not valid XML ({error}). Correct it, and save it as UTF-8.") from None
-    for element in root.iter():
-        element.tag = element.tag.rpartition("}")[2].lower()
-        element.text = (element.text or "").strip()
+    root = read_xml(path)
     if root.tag != "annotation":
         raise UserError(f"{path}: starts with <{root.tag}>, not <annotation>. Export the labels as Pascal VOC.")
     return root

@@ -11,10 +11,11 @@ from ...utils.errors import UserError
 from ..images import IMAGE_SUFFIXES
 from ..problems import Kind, Problem
 from ..splits import SCORING, role, split_in
-from .folder import Folder, folded, read_lines, stem, suffix
+from .folder import Folder, folded, stem, suffix
 from .labels import Sample, Split, class_name
 from .lists import listed_images
 from .pairing import Groups, Pairs
+from .reading import read_lines
 from .yolo_rows import Row, hold_keypoints, read_rows, to_box
 from .yolo_yaml import DataYaml
 

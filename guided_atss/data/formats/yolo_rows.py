@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...utils.errors import UserError
-from .folder import read_lines
-from .labels import Box, bounds, number
+from .labels import Box, number, polygon_box
+from .reading import read_lines
 from .yolo_yaml import MAX_CLASSES
 
 MARGIN = 0.02  # of the image, by which a keypoint may lie outside its box
@@ -41,11 +41,7 @@ def to_box(row: Row, names: dict[int, str], keypoints: bool) -> Box:
     if not all(-0.5 <= value <= 1.5 for value in values):
         raise UserError(f"{where}: has values outside 0 to 1. Divide pixels by the image's size.")
     name = names.get(int(label), str(int(label)))
-    return (
-        Box(where, name, _corners(values))
-        if len(values) == 4
-        else Box(where, name, bounds(values), segmentation=[values])
-    )
+    return Box(where, name, _corners(values)) if len(values) == 4 else polygon_box(where, name, values)
 
 
 def hold_keypoints(rows: Iterable[Row]) -> bool:

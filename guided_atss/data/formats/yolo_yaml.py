@@ -10,8 +10,9 @@ import yaml  # type: ignore[import-untyped]
 
 from ...utils.errors import UserError
 from ..splits import role, split_in
-from .folder import as_path, parts, read_bytes, stem
+from .folder import as_path, parts, stem
 from .labels import class_name
+from .reading import read_bytes
 
 MAX_YAML_MIB = 1
 MAX_CLASSES = 100_000
