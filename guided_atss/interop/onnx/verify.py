@@ -32,13 +32,13 @@ def verify(model: onnx.ModelProto, detector: TensorDetector, size: int) -> tuple
         for name, images in _cases(size):
             with detector.asking(threshold):
                 pairs = zip(run_torch(detector, images, min_score), run_onnx(session, images), strict=True)
-            twins = np.concatenate([side for a, b in pairs for side in (_has_twin(a, b), _has_twin(b, a))])
-            if twins.sum() < np.floor(MIN_AGREEMENT * len(twins)) or (len(twins) and not twins.any()):
+            matched = np.concatenate([side for a, b in pairs for side in (_has_match(a, b), _has_match(b, a))])
+            if matched.sum() < np.floor(MIN_AGREEMENT * len(matched)) or (len(matched) and not matched.any()):
                 raise UserError(
-                    f"ONNX Runtime and PyTorch agree on only {twins.sum()} of {len(twins)} detections on {name}, "
+                    f"ONNX Runtime and PyTorch agree on only {matched.sum()} of {len(matched)} detections on {name}, "
                     "so no file was written. Check that the model is trained and that its parts can be traced."
                 )
-            agreed, total = agreed + int(twins.sum()), total + len(twins)
+            agreed, total = agreed + int(matched.sum()), total + len(matched)
     return agreed, total
 
 
@@ -66,7 +66,7 @@ def run_torch(detector: TensorDetector, images: np.ndarray, min_score: float = 0
     return [np.column_stack([found.pred_boxes.tensor, found.scores, found.pred_classes]) for found in kept]
 
 
-def _has_twin(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+def _has_match(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     """For each of our rows. One that ties with another of ours needs a match only in score and class."""
     scores = ours[:, None, 4]
     alike = (abs(scores - theirs[:, 4]) <= SCORE_TOLERANCE * scores) & (ours[:, None, 5] == theirs[:, 5])
