@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import json
 import os
 import re
 import sys
@@ -19,9 +20,7 @@ if TYPE_CHECKING:
 Arguments = argparse.Namespace
 SKIP_HELP = "leave out the images that `guided-atss check` refuses, rather than stop"
 IMPORT_HELP = "run this module or file of yours first, and let checkpoints and YAML configs build its classes"
-DATA_HELP = (
-    "a folder of labelled images in any format of docs/data.md, or the name of a data set registered with Detectron2"
-)
+DATA_HELP = "a folder of labelled images, or a data set registered with Detectron2; several are joined by class name"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -73,14 +72,14 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add("--json", action="store_true", help="print only JSON")
 
     add = command("check", _check)
-    add("data", help=DATA_HELP)
+    add("data", nargs="+", help=DATA_HELP)
     add("--size", type=_size, default=512, metavar="PX", help="the shorter side that you will train at (default: 512)")
     add("--sheet", type=Path, metavar="FILE", help="gets a sample of the labels (default: output/contact_sheet.jpg)")
     add("--json", action="store_true", help="print only JSON")
 
     add = command("train", _train)
     add("config", help="a file, or a name that `guided-atss configs` lists")
-    add("--data", help=DATA_HELP)
+    add("--data", action="append", help=DATA_HELP)
     add("--output", metavar="DIR", help="the run folder (default: output)")
     add("--epochs", type=float, metavar="N")
     add("--size", type=_size, metavar="PX", help="the shorter side; the cap on the longer keeps its proportion")
@@ -93,7 +92,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add("overrides", nargs="*", metavar="key=value")
 
     add = command("eval", _eval, runs_model=True)
-    add("--data", required=True, help=DATA_HELP)
+    add("--data", required=True, action="append", help=DATA_HELP)
     add("--split", metavar="NAME", help="default: the validation split, else the test split")
     add("--skip-bad-images", action="store_true", help=SKIP_HELP)
     add("--proposals", metavar="DIR", help="for Fast R-CNN, the folder that `guided-atss proposals` wrote")
@@ -114,7 +113,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add("--proposals-from", type=Path, metavar="CHECKPOINT", help="for Fast R-CNN, the model that proposes its boxes")
 
     add = command("proposals", _proposals, runs_model=True)
-    add("--data", required=True, help=DATA_HELP)
+    add("--data", required=True, action="append", help=DATA_HELP)
     add("--split", metavar="NAME", help="default: every split")
     add("--skip-bad-images", action="store_true", help=SKIP_HELP)
     add("--output", type=Path, required=True, metavar="DIR", help="gets SPLIT.pkl")
@@ -183,7 +182,7 @@ def _train(args: Arguments) -> None:
     from .commands.train import train
 
     flags = {
-        "data.source": args.data,
+        "data.source": args.data and (json.dumps(args.data) if args.data[1:] else args.data[0]),
         "train.output_dir": args.output,
         "data.size": args.size,
         "data.batch_size": args.batch,

@@ -15,7 +15,7 @@ from ..utils.outputs import refuse_to_replace
 SHEET = Path("output/contact_sheet.jpg")
 
 
-def check(data: str, size: int, sheet: Path | None = None, as_json: bool = False) -> bool:
+def check(data: list[str], size: int, sheet: Path | None = None, as_json: bool = False) -> bool:
     """Print the report and draw the contact sheet. True if nothing would stop training."""
     if sheet is not None and _inside(sheet, data):
         raise UserError(f"{sheet} is inside the data folder, where it would count as an image. Choose another --sheet.")
@@ -35,6 +35,6 @@ def check(data: str, size: int, sheet: Path | None = None, as_json: bool = False
     return all(problem.kind.severity != "error" for problem in report.problems)
 
 
-def _inside(path: Path, data: str) -> bool:
-    source = Path(data).expanduser().resolve()
-    return path.resolve().is_relative_to(source.parent if source.is_file() else source)
+def _inside(path: Path, data: list[str]) -> bool:
+    sources = (Path(source).expanduser().resolve() for source in data)
+    return any(path.resolve().is_relative_to(source.parent if source.is_file() else source) for source in sources)

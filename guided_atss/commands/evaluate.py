@@ -50,6 +50,7 @@ def evaluate(
     """
     spec, dataset = checkpoint.spec, open_dataset(data)
     name = dataset.split_name(data.val_split)
+    dataset = dataset.with_undivided_in(name) if data.val_split is None else dataset
     dataset = checked(dataset, [name], data, spec.needs_proposals).with_classes(spec.classes)
     asked = data.val_split is not None or (dataset.registered and role(name) in SCORING)
     records = without_repeats(_to_score(dataset, name, checkpoint.training, asked))

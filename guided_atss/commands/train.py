@@ -32,7 +32,7 @@ def _refuse_folder_early(cfg: DictConfig, resume: bool, overwrite: bool) -> None
     """The trainer would too, but only after it has read the data."""
     settings = read_settings(TrainSettings, cfg)
     with RunFolder(settings.output_dir) as folder:
-        folder.admit(resume, overwrite, read_settings(DataSettings, cfg).source, settings.init_checkpoint)
+        folder.admit(resume, overwrite, read_settings(DataSettings, cfg).sources, settings.init_checkpoint)
 
 
 def _refuse_other_class_count(overrides: Sequence[str], count: int) -> None:

@@ -1,6 +1,7 @@
 """``key=value`` overrides. Unlike Detectron2's, they refuse a mistyped key and take any path as it is."""
 
 import inspect
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, get_type_hints
@@ -79,6 +80,8 @@ def literal(text: str) -> str:
 def _parse(key: str, text: str, current: Any) -> Any:
     if text in ("null", "None"):
         return None
+    if key == "data.source" and text.startswith('["') and text.endswith('"]'):
+        return [literal(source) for source in json.loads(text)]
     if key in _TEXT_SETTINGS or isinstance(current, str):
         return literal(text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text)
     value = OmegaConf.from_dotlist([f"value={text}"]).value

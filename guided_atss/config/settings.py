@@ -24,7 +24,7 @@ def _one_of(*choices: Any) -> Any:
 
 @dataclass
 class DataSettings:
-    source: str | None = None  # a folder, an annotation file, or registered names joined by commas
+    source: str | list | None = None  # a folder, a label file or registered names joined by commas; or a list to join
     train_split: str | None = None
     val_split: str | None = None
     size: int = _within(800, 32, MAX_SIZE)  # the shorter side
@@ -43,6 +43,10 @@ class DataSettings:
     proposals: str | None = None  # for Fast R-CNN, the folder that `guided-atss proposals` wrote
     train_proposals: int = _within(2000, 1)  # how many of them to use per image
     test_proposals: int = _within(1000, 1)
+
+    @property
+    def sources(self) -> list[str]:
+        return [str(one) for one in self.source] if isinstance(self.source, list) else [*filter(None, [self.source])]
 
 
 @dataclass

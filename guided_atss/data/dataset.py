@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import compress, count
@@ -36,6 +36,7 @@ class Dataset:
     splits: dict[str, list[dict]] = field(repr=False)
     problems: list[Problem] = field(default_factory=list, repr=False)
     registered: bool = False  # Then the user has named each split.
+    undivided: frozenset[str] = field(default=frozenset(), repr=False)  # Joined images whose set has no val.
     decoded: dict[str, bytes] = field(default_factory=dict, repr=False, compare=False)  # See ``decode_all``.
 
     def split_name(self, name: str | None = None) -> str:
@@ -97,13 +98,24 @@ class Dataset:
         scored = self.splits[val]
         if whole:
             return Sides(records, scored, False, [])
+        records, held = self._set_aside_undivided(records, history)
         known = history.extended(self.fingerprints(records))
         fresh = list(compress(scored, unseen(scored, self.fingerprints(scored), known, whole_scenes=False)))
         if not _has_boxes(fresh):
             return self._set_aside(train, history, f"'{val}' holds only copies of training images")
         note = f"{len(scored) - len(fresh)} of the {len(scored)} images of '{val}' are copies of training images"
         notes = [f"{note}, and are left out. --val-split {val} keeps them."] if len(fresh) < len(scored) else []
-        return Sides(records, fresh, False, notes)
+        if held:
+            notes.append(f"{len(held)} images of the sets that have no validation split are set aside too.")
+        return Sides(records, fresh + held, bool(held), notes)
+
+    def with_undivided_in(self, name: str) -> "Dataset":
+        """For scoring joined sets: one with no validation split stands whole in its place, as it would alone."""
+        if not self.undivided or role(name) != "val" or "train" not in self.splits:
+            return self
+        extra = [record for record in self.splits["train"] if record["file_name"] in self.undivided]
+        problems = [p._replace(split=name) if p.image in self.undivided else p for p in self.problems]
+        return replace(self, splits=self.splits | {name: self.splits[name] + extra}, problems=problems)
 
     def fingerprints(self, records: list[dict]) -> np.ndarray:
         self.decoded.update(decode_all(r["file_name"] for r in records if r["file_name"] not in self.decoded)[0])
@@ -131,7 +143,7 @@ class Dataset:
             name: [record | {"annotations": list(map(renumbered, record["annotations"]))} for record in records]
             for name, records in self.splits.items()
         }
-        ids = _distinct_ids(names, dict(zip(self.classes, self.category_ids, strict=True)))
+        ids = distinct_ids(names, dict(zip(self.classes, self.category_ids, strict=True)))
         return replace(self, classes=names, category_ids=ids, splits=splits)
 
     def only(self, names: Collection[str]) -> "Dataset":
@@ -162,6 +174,13 @@ class Dataset:
         if fixed_camera:
             notes.append("Nearly all photos show one scene, so the scores hold for that scene only.")
         return Sides(kept, held, True, notes)
+
+    def _set_aside_undivided(self, records: list[dict], history: History) -> tuple[list[dict], list[dict]]:
+        if not (pool := [record for record in records if record["file_name"] in self.undivided]):
+            return records, []
+        others = [record for record in records if record["file_name"] not in self.undivided]
+        chosen, _ = hold_out(pool, self.fingerprints(pool), history.extended(self.fingerprints(others)))
+        return others + list(compress(pool, ~chosen)), list(compress(pool, chosen))
 
     def _files(self, name: str) -> set[str]:
         return {record["file_name"] for record in self.splits[name]}
@@ -202,8 +221,13 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def load_dataset(source: str | Path) -> Dataset:
-    """Reads a folder, a COCO .json, a YOLO .yaml, or registered data sets whose names are joined by commas."""
+def load_dataset(source: str | Path | Sequence[str | Path]) -> Dataset:
+    """Reads a folder, a file of labels, or registered names joined by commas. A list of them is joined into one."""
+    if not isinstance(source, str | Path):
+        from .joining import join
+
+        datasets = {str(one): load_dataset(one) for one in source}
+        return join(datasets) if len(datasets) > 1 else datasets.popitem()[1]
     path = os.path.abspath(os.path.expanduser(source))
     if source and os.path.exists(path):
         return _assemble(*read_path(path))
@@ -239,10 +263,10 @@ def _assemble(parts: list[Split], problems: list[Problem]) -> Dataset:
         for position, record in enumerate(split.records, 1):
             record["image_id"] = record["source_id"] if own else position
     records = {name: split.records for name, split in splits.items()}
-    return Dataset(classes, _distinct_ids(classes, declared), records, list(dict.fromkeys(problems)))
+    return Dataset(classes, distinct_ids(classes, declared), records, list(dict.fromkeys(problems)))
 
 
-def _distinct_ids(names: list[str], known: dict) -> list:
+def distinct_ids(names: list[str], known: dict) -> list:
     """The known id of each name, or a new one where it has none or an earlier name has taken it."""
     fresh = count(1 + max((value for value in known.values() if isinstance(value, int)), default=0))
     taken: dict = {}

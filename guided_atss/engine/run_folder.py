@@ -62,13 +62,14 @@ class RunFolder(OutputFolder):
             return is_checkpoint(path)
         return self.holds_run and (is_run_config(path) if path == self.config else super().owns(name))
 
-    def admit(self, resume: bool, overwrite: bool, data_source: str | None, init_checkpoint: str | None) -> None:
+    def admit(self, resume: bool, overwrite: bool, data_sources: list[str], init_checkpoint: str | None) -> None:
         """Refuse to train here unless that loses nothing unasked. Call it with the folder entered."""
         if resume and overwrite:
             raise UserError("Give either --resume or --overwrite, not both.")
-        data = Path(data_source).expanduser().resolve() if data_source else None
-        if data and data.is_dir() and self.path.resolve().is_relative_to(data):
-            raise UserError(f"{self.path} is inside the data folder {data_source}. Choose an --output outside it.")
+        for source in data_sources:
+            data = Path(source).expanduser().resolve()
+            if data.is_dir() and self.path.resolve().is_relative_to(data):
+                raise UserError(f"{self.path} is inside the data folder {source}. Choose an --output outside it.")
         started = self.holds_run
         if started and not {self.config.name, self.log.name, self.metrics.name} & set(self.names()):
             self._adopt_unrecorded_run()

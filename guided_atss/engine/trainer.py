@@ -123,7 +123,7 @@ class Trainer(LazyConfigTrainer):
         """Go on with the run in ``train.output_dir``, or start one from ``train.init_checkpoint``."""
         folder, source = self.folder, self.settings.init_checkpoint
         with self.locked(), held_messages() as messages:
-            in_main_process(lambda: folder.admit(resume, overwrite, self.data_settings.source, source))
+            in_main_process(lambda: folder.admit(resume, overwrite, self.data_settings.sources, source))
             if resume and folder.resume_point:
                 self._resume(folder.resume_point)
             elif source:

@@ -118,9 +118,9 @@ def without_repeats(records: list[dict]) -> list[dict]:
 
 
 def open_dataset(data: DataSettings) -> Dataset:
-    if not data.source:
+    if not data.sources:
         raise UserError("This config names no data. Give --data FOLDER.")
-    return load_dataset(data.source)
+    return load_dataset(data.sources)
 
 
 def checked(dataset: Dataset, names: list[str], data: DataSettings, needs_proposals: bool = False) -> Dataset:
