@@ -17,8 +17,10 @@ def group_norm_relu(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: f
     if torch.compiler.is_compiling() and not exporting():
         return _as_sums(x, groups, weight, bias, eps)
     if x.is_cuda and not exporting():
+        # An identity that autocast casts for, and whose casts it keeps: one for all levels rather than one for each.
+        weight, bias = (torch.einsum("c->c", vector).to(x.dtype) for vector in (weight, bias))
         with torch.autocast("cuda", enabled=False):  # it would keep two float32 copies of the map
-            normalized = torch.group_norm(x, groups, weight.to(x.dtype), bias.to(x.dtype), eps)
+            normalized = torch.group_norm(x, groups, weight, bias, eps)
         return normalized.contiguous(memory_format=torch.channels_last).relu_()
     if x.is_cpu and not exporting() and x.shape[2] * x.shape[3] < SMALL_MAP:
         normalized = torch.group_norm(x.contiguous(), groups, weight, bias, eps)

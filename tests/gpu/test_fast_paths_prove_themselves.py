@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from guided_atss.cli import main
 from guided_atss.engine.step import Step
 from guided_atss.inference.runner import InferenceRunner
 from guided_atss.ops import group_norm_triton
-from guided_atss.runtime import cuda_graphs, verdicts
+from guided_atss.runtime import cuda_graphs, graph, verdicts
 from guided_atss.runtime.acceleration import accelerate, choose_fast_paths
 from guided_atss.runtime.device import Runtime
 from guided_atss.utils.console import logger
@@ -66,6 +67,24 @@ def test_graphs_train_as_the_plain_model_does_with_two_sizes_and_accumulation(na
     graphed, results = train(model, ["graphs", "nms"], steps=4, parts=2)
     assert len(graphed.runner.graphs) == 2 and not warned
     assert_plain_results(model, results, steps=4, parts=2)
+
+
+def test_with_several_processes_late_layers_get_their_gradients_before_early_ones_are_replayed(monkeypatch, warned):
+    """That is what lets DistributedDataParallel overlap its all-reduce."""
+
+    def watch(number, model):
+        if number == 2:
+            (recorded,) = model.runner.graphs.values()
+            last = recorded.segments[-1]
+            recorded.segments[-1] = last._replace(replay=lambda: (events.append("replay res3"), last.replay()))
+            late = model.backbone.bottom_up.res5[0].conv1.weight
+            late.register_post_accumulate_grad_hook(lambda _: events.append("res5 has its gradient"))
+
+    monkeypatch.setattr(graph, "comm", SimpleNamespace(get_world_size=lambda: 2))
+    model, events = tiny_model(ATSS, *SHALLOW), []
+    _, results = train(model, ["graphs"], before_step=watch)
+    assert events == ["res5 has its gradient", "replay res3"] and not warned
+    assert_plain_results(model, results)
 
 
 def test_a_graph_detects_on_new_images_and_with_new_weights(warned):
