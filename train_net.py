@@ -11,6 +11,7 @@ from guided_atss.commands.evaluate import evaluate_config
 from guided_atss.commands.job import Job
 from guided_atss.commands.train import train
 from guided_atss.utils.console import show_messages
+from guided_atss.utils.encoding import restart_in_utf8
 from guided_atss.utils.errors import exit_on_user_error
 
 
@@ -38,6 +39,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    restart_in_utf8()
     show_messages()
     with exit_on_user_error():
         main()

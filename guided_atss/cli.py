@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .utils.encoding import restart_in_utf8
 from .utils.errors import exit_on_user_error
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ DATA_HELP = "a folder of labelled images, or a data set registered with Detectro
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    if argv is None:
+        restart_in_utf8()
     argv = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # class and file names may hold what its encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")

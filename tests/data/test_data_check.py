@@ -175,10 +175,13 @@ def test_json_is_printed_when_no_image_can_be_kept(data, capsys, spoil, kind):
     assert report["splits"] == {} and [problem["kind"] for problem in report["problems"]] == [kind]
 
 
-def test_an_ascii_locale_reads_other_letters(data):
+@pytest.mark.parametrize("call, encoding", [("main()", "utf-8"), ("main(sys.argv[1:])", "ascii")])
+def test_an_ascii_locale_reads_other_letters(data, call, encoding):
+    """The command restarts in UTF-8 mode. A program that calls us stays as it is."""
     write_coco(data / "été/train", {"猫": PHOTOS["a"]})
     write_coco(data / "été/val", {"cafe\u0301": PHOTOS["b"]}, document=coco_document({"café": PHOTOS["b"]}))
     locale = dict(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
-    command = [sys.executable, "-m", "guided_atss", "check", data / "été", "--json", "--sheet", data / "é.jpg"]
+    code = f"import sys; from guided_atss.cli import main; {call}; assert sys.getfilesystemencoding() == '{encoding}'"
+    command = [sys.executable, "-c", code, "check", data / "été", "--json", "--sheet", data / "é.jpg"]
     report = json.loads(subprocess.check_output(command, env=os.environ | locale, cwd=Path(__file__).parents[2]))
     assert [split["boxes"] for split in report["splits"].values()] == [2, 1] and not report["problems"]
