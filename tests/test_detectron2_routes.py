@@ -163,6 +163,15 @@ def test_mistakes_in_a_yaml_are_named(name, key, value, message):
         build_model(tiny_yacs(name, f"MODEL.GUIDED_ATSS.{key}", value))
 
 
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [(ATSS, "RESNETS.DEPTH", 101), (ATSS, "RETINANET.NMS_THRESH_TEST", 0.3), (guided("ga_rpn"), "RPN.NMS_THRESH", 0.5)],
+)
+def test_a_key_that_our_parts_do_not_read_is_refused(name, key, value):
+    with pytest.raises(UserError, match=f"does not read MODEL.{key}"):
+        build_model(tiny_yacs(name, f"MODEL.{key}", value))
+
+
 def test_a_backbone_without_the_levels_is_named():
     with pytest.raises(UserError, match="also reads p7"):
         build_model(stock_yacs("faster_rcnn", "MODEL.META_ARCHITECTURE", "OneStageDetector"))

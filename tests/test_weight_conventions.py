@@ -88,6 +88,12 @@ def test_scoring_takes_the_model_of_the_weights(caplog, name, override):
     assert override.partition("=")[0].removesuffix(".0") in caplog.text
 
 
+def test_scoring_keeps_the_configs_thresholds_under_the_weights_own_class():
+    stock = "model.roi_heads._target_=detectron2.modeling.StandardROIHeads"
+    strict = "model.roi_heads.box_predictor.test_score_thresh=0.5"
+    assert spec_for_scoring(tiny_spec(RCNN, stock), tiny_spec(RCNN, strict), "") == tiny_spec(RCNN, stock, strict)
+
+
 def test_eval_only_keeps_the_configs_post_processing_alone(saved, scenes, tmp_path):
     def detections(*overrides):
         output = tmp_path / str(len(overrides))

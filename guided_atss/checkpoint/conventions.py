@@ -132,10 +132,13 @@ def _differences(theirs: Any, ours: Any, parts: Parts, key: str = "") -> Iterato
 def _merged(theirs: Any, ours: Any) -> Any:
     if _are_lists_of_nodes(theirs, ours):
         return list(map(_merged, theirs, ours))
-    if not (isinstance(theirs, dict) and isinstance(ours, dict) and theirs.get(TARGET) == ours.get(TARGET)):
+    if not (isinstance(theirs, dict) and isinstance(ours, dict)):
         return theirs
-    fixed = {name: _merged(value, ours.get(name)) for name, value in theirs.items() if not _FREE.fullmatch(str(name))}
-    return fixed | {name: value for name, value in ours.items() if _FREE.fullmatch(str(name))}
+    merged = {name: _merged(value, ours.get(name)) for name, value in theirs.items()}
+    free = {name: value for name, value in ours.items() if _FREE.fullmatch(str(name))}
+    if theirs.get(TARGET) != ours.get(TARGET):  # another class may not take our arguments
+        return merged | {name: value for name, value in free.items() if name in theirs}
+    return {name: value for name, value in merged.items() if not _FREE.fullmatch(str(name))} | free
 
 
 def _default(node: dict, name: Any, parts: Parts) -> Any:

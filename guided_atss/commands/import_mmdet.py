@@ -61,8 +61,8 @@ def import_mmdet(checkpoint: Path, config: str, output: Path, overrides: Sequenc
     refuse_to_replace(output, is_ours=lambda path: False)  # one may have come meanwhile
     Checkpoint(spec, dict(model.state_dict())).save(output)
     logger.info(f"Wrote {output}: {len(model.state_dict())} tensors, {len(spec.classes)} classes.")
-    # Fine-tuning takes the pixel mean and deviation from the weights by itself.
-    if needed := [override for override in adjustments if not override.startswith("model.pixel_")]:
+    automatic = ("pixel_mean", "pixel_std", "num_classes")  # fine-tuning takes them from the weights and the data
+    if needed := [override for override in adjustments if not override.partition("=")[0].endswith(automatic)]:
         logger.info(f"Taken from the checkpoint; give the same to fine-tune {config}: {shlex.join(needed)}")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from detectron2.config import CfgNode, instantiate
+from detectron2.config import CfgNode, get_cfg, instantiate
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import (
     BACKBONE_REGISTRY,
@@ -15,11 +15,13 @@ from detectron2.modeling import (
 from omegaconf import DictConfig
 
 from .. import modeling
+from ..utils.console import logger
 from ..utils.errors import UserError
 from .loading import load_config
 from .overrides import apply_overrides
 
 DETECTOR, GUIDED_RPN = "atss/atss_R_50_FPN_1x", "guided_anchoring/ga_faster_rcnn_R_50_FPN_1x"
+_READ_KEYS = ("MODEL.RETINANET.NUM_CLASSES", "MODEL.RETINANET.SCORE_THRESH_TEST")
 
 
 def add_guided_atss_config(cfg: CfgNode) -> None:
@@ -32,11 +34,13 @@ def add_guided_atss_config(cfg: CfgNode) -> None:
 @BACKBONE_REGISTRY.register()
 def build_guided_atss_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
     """The backbone of ``MODEL.GUIDED_ATSS.CONFIG``."""
+    _check_unread_keys(cfg, "RESNETS", "FPN", "BACKBONE")
     return instantiate(_model(cfg).backbone)
 
 
 @META_ARCH_REGISTRY.register()
 def OneStageDetector(cfg: CfgNode) -> modeling.OneStageDetector:
+    _check_unread_keys(cfg, "RETINANET", "ANCHOR_GENERATOR")
     model, backbone = _model(cfg), build_backbone(cfg)
     pixels = dict(pixel_mean=cfg.MODEL.PIXEL_MEAN, pixel_std=cfg.MODEL.PIXEL_STD, input_format=cfg.INPUT.FORMAT)
     return modeling.OneStageDetector(backbone=backbone, **_dense_arguments(model, backbone.output_shape()) | pixels)
@@ -44,12 +48,26 @@ def OneStageDetector(cfg: CfgNode) -> modeling.OneStageDetector:
 
 @PROPOSAL_GENERATOR_REGISTRY.register()
 def DenseRPN(cfg: CfgNode, shapes: Mapping[str, ShapeSpec]) -> modeling.DenseRPN:
+    _check_unread_keys(cfg, "RPN", "ANCHOR_GENERATOR")
     rpn = _model(cfg).get("proposal_generator")
     if rpn is None:
         raise UserError(f"MODEL.GUIDED_ATSS.CONFIG has no proposal generator. Name one such as {GUIDED_RPN}.")
     if rpn.train_selector is None and cfg.MODEL.META_ARCHITECTURE != "ProposalNetwork":
         raise UserError(f"MODEL.GUIDED_ATSS.CONFIG cannot train a second stage. Name one such as {GUIDED_RPN}.")
     return modeling.DenseRPN(**_dense_arguments(rpn, shapes))
+
+
+def _check_unread_keys(cfg: CfgNode, *groups: str) -> None:
+    """Refuse Detectron2's keys for a part that ours replaces. A stock YAML sets some, which are only named."""
+    defaults, changed = get_cfg().MODEL, []
+    for group in groups:
+        names = [name for name, default in defaults[group].items() if cfg.MODEL[group][name] != default]
+        changed += [f"MODEL.{group}.{name}" for name in names if name != "NAME"]
+    if unread := [key for key in changed if key not in _READ_KEYS]:
+        message = f"guided_atss does not read {', '.join(unread)}. Use MODEL.GUIDED_ATSS.OVERRIDES instead."
+        if not cfg.MODEL.FPN.IN_FEATURES:  # which every stock YAML with a pyramid sets, and none of ours
+            raise UserError(message)
+        logger.warning(message)
 
 
 def _model(cfg: CfgNode) -> DictConfig:
