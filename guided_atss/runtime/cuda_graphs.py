@@ -6,9 +6,10 @@ Collectives, Detectron2's RoI heads and the optimizer stay outside, so accumulat
 
 import gc
 import math
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -21,13 +22,21 @@ from ..utils.console import logger
 from .comparing import NEGLIGIBLE, Mismatch, probe, require_close, tensors_in, tolerance, unchanged
 from .device import Runtime
 from .graph import Graph, NotRecordable, Recorder
+from .settings_watch import SettingsWatch
 
 MAX_GRAPHS = 32  # for training, and as many for inference; further shapes run without one
 MAX_IDLE_CALLS = 1000  # a graph unused for longer gives way, as when the image size grows
+CHECK_PERIOD = 500  # replays of a graph between checks, for a part that follows the step number or the like
 SIZE_STEP = 128
 MIN_OBJECT_SLOTS = 32
 
 Result = TypeVar("Result")
+
+
+class Key(NamedTuple):
+    training: bool
+    shapes: tuple
+    settings: int
 
 
 class GraphRunner:
@@ -42,8 +51,10 @@ class GraphRunner:
         self.sides = padded_size(*sides, model.size_divisibility)
         self.recorder: Recorder | None = None
         self.calls = 0
-        self.last_seen: dict[tuple, int] = {}
-        self.graphs: dict[tuple, Graph] = {}
+        self.last_seen: dict[Key, int] = {}
+        self.replays: Counter[Key] = Counter()
+        self.watch = SettingsWatch(model)
+        self.graphs: dict[Key, Graph] = {}
         self.refused: dict[str, str] = {}  # why "training" or "inference" has no graphs
 
     def __call__(self, batch: Batch) -> DenseOutput:
@@ -70,16 +81,30 @@ class GraphRunner:
         torch.cuda.empty_cache()
 
     def _run(self, batch: Batch) -> DenseOutput:
-        key = tuple((tensor.shape, tensor.dtype) for tensor in tensors_in(batch))
+        shapes = tuple((tensor.shape, tensor.dtype) for tensor in tensors_in(batch))
+        key = Key(self.model.training, shapes, self.watch.stamp())
         if key not in self.graphs and key in self.last_seen and self._has_slot(key):
             if not self._has_room():
                 raise NotRecordable("they need twice the memory of a step")
-            self.graphs[key] = self._checked_graph(batch)
+            self.graphs[key], self.replays[key] = self._record(batch), 0
         self.last_seen[key] = self.calls = self.calls + 1
-        return self.graphs.get(key, self.model.dense)(batch)
+        if key not in self.graphs:
+            return self._eager(batch)
+        if self.replays[key] % CHECK_PERIOD == 0:
+            self._check(self.graphs[key], batch)
+        self.replays[key] += 1
+        return self.graphs[key](batch)
 
-    def _has_slot(self, key: tuple) -> bool:
-        rivals = [other for other in self.graphs if len(other) == len(key)]  # only training has the objects' tensors
+    def _eager(self, batch: Batch) -> DenseOutput:
+        """Each process records at its own time, so a collective in the rehearsals would leave the others behind."""
+        before = _collectives()
+        output = self.model.dense(batch)
+        if _collectives() != before:
+            self.drop("a part of the model, such as SyncBN, talks to the other processes")
+        return output
+
+    def _has_slot(self, key: Key) -> bool:
+        rivals = [other for other in self.graphs if other.training == key.training]
         if len(rivals) < MAX_GRAPHS:
             return True
         oldest = min(rivals, key=self.last_seen.__getitem__)
@@ -93,17 +118,18 @@ class GraphRunner:
         available = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
         return bool(self.graphs) or 2 * torch.cuda.max_memory_allocated(device) <= available
 
-    def _checked_graph(self, batch: Batch) -> Graph:
-        """Recorded with another batch and other weights, so that the check shows whatever the graph has baked in."""
+    def _record(self, batch: Batch) -> Graph:
+        """With another batch and other weights, so that the check shows whatever the graph has baked in."""
         model, self.recorder = self.model, self.recorder or Recorder(self.runtime.device)
-        values, gradients = probe(model, lambda: model.dense(batch))
         with unchanged([*model.parameters(), *model.buffers()]):
             torch._foreach_mul_([weight.data for weight in model.parameters()], 0.5)
-            graph = Graph(model, _other_batch(batch), self.recorder)
-        graph_values, graph_gradients = probe(model, lambda: graph(batch))
+            return Graph(model, _other_batch(batch), self.recorder)
+
+    def _check(self, graph: Graph, batch: Batch) -> None:
+        values, gradients = probe(self.model, lambda: self.model.dense(batch))
+        graph_values, graph_gradients = probe(self.model, lambda: graph(batch))
         require_close(graph_values, values, tolerance(self.runtime.dtype))
         require_close(graph_gradients, gradients, tolerance(self.runtime.dtype), floor=NEGLIGIBLE)
-        return graph
 
     def _bucketed(self, batch: Batch, gt: GroundTruth) -> Batch:
         """Pad to one of a few sizes and to 32, 128, 512... objects. Nothing is ever cut."""
@@ -117,6 +143,12 @@ class GraphRunner:
             slots *= 4
         gt = GroundTruth(*(F.pad(field, (0, 0) * (field.dim() - 2) + (0, slots - used)) for field in gt))
         return Batch(F.pad(batch.images, (0, right, 0, below)), batch.image_sizes, gt)
+
+
+def _collectives() -> int:
+    """How many this process has started."""
+    world = torch.distributed.group.WORLD
+    return 0 if world is None else world._get_sequence_number_for_group()  # type: ignore[attr-defined]
 
 
 def _other_batch(batch: Batch) -> Batch:

@@ -45,6 +45,9 @@ class Trial:
         cfg = load_config(CONFIG)
         apply_overrides(cfg, [*EVERY_CANDIDATE, *self.overrides])
         model, verdicts = instantiate(cfg.model), read_verdicts(results)
+        for key, weight in model.state_dict().items():
+            if key.endswith("conv3.norm.weight"):
+                weight.fill_(0.2)  # or a random ResNet doubles its variance in each block, and overflows float16
         runtime = Runtime.place(model, device, precision)
         for name in [name for name in FAST_PATHS if name not in verdicts]:
             chosen = [earlier for earlier, verdict in verdicts.items() if verdict.faster]

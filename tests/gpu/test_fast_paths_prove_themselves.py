@@ -183,6 +183,38 @@ def test_a_stale_graph_is_dropped(stale, monkeypatch, warned):
     assert_plain_results(model, results)
 
 
+def test_a_setting_that_a_hook_changes_takes_effect(warned):
+    def change(number, model):
+        if number == 2:
+            model.assigner.topk = 2
+
+    model = tiny_model(ATSS, *SHALLOW)
+    assert_plain_results(model, train(model, ["graphs"], before_step=change)[1], before_step=change)
+    assert not warned
+
+
+def test_a_graph_is_checked_again_for_what_no_setting_shows(monkeypatch, warned):
+    def change(number, model):
+        factor[0] = 1 if number < 2 else 2
+
+    monkeypatch.setattr(cuda_graphs, "CHECK_PERIOD", 1)
+    model, factor = tiny_model(ATSS, *SHALLOW), [1]
+    model.head.cls_score.register_forward_hook(lambda module, inputs, output: output * factor[0])
+    assert_plain_results(model, train(model, ["graphs"], before_step=change)[1], before_step=change)
+    assert len(warned) == 1
+
+
+def test_a_part_with_a_collective_gets_no_graph(warned):
+    model = tiny_model(ATSS, *SHALLOW)
+    model.backbone.register_forward_pre_hook(lambda *_: torch.distributed.all_reduce(torch.ones(1)))
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        trained, _ = train(model, ["graphs"])
+    finally:
+        torch.distributed.destroy_process_group()
+    assert not trained.runner.graphs and ["other processes" in line for line in warned] == [True]
+
+
 def test_a_part_that_reads_on_the_host_is_never_captured(warned):
     model = tiny_model(ATSS, *SHALLOW)
     model.backbone.register_forward_pre_hook(lambda module, inputs: print(end="") if inputs[0].sum() > 0 else None)
