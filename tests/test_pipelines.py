@@ -54,6 +54,7 @@ def test_a_detector(run_train_net, scenes, tmp_path, name, task):
     assert rows and {row["category_name"] for row in rows} <= set(CLASSES)
     assert {"config.yaml", "metrics.json", "log.txt", "training.png"} < {path.name for path in tmp_path.iterdir()}
     assert list(tmp_path.glob("events.out.tfevents.*")) and list(tmp_path.glob("report/detections_*.jpg"))
+    assert (tmp_path / "report/anchors.jpg").exists()
 
 
 def test_overwriting_removes_the_old_report_and_none_of_the_users_files(run_train_net, tmp_path):

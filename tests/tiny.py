@@ -21,6 +21,10 @@ def shrinking(name):
     """The overrides that make a config train in a blink and download nothing."""
     model = load_config(name).model
     overrides = ["model.backbone.bottom_up.depth=18", "model.backbone.bottom_up.width=8"]
+    if "trained_blocks" in model.backbone.bottom_up:
+        overrides = ["backbone=test_vit", "model.backbone.bottom_up.trained_blocks=2"]
+    elif "name" in model.backbone.bottom_up:
+        overrides = []  # quick/small's network is small already
     overrides += ["model.backbone.out_channels=16", "train.init_checkpoint=null", "train.device=cpu"]
     overrides += ["data.size=64", "data.max_size=96", "data.batch_size=2", "data.workers=0", "train.max_iter=2"]
     overrides += ["train.precision=float32"]

@@ -1,10 +1,27 @@
 """Changes that apply to any model."""
 
+from detectron2.config import LazyCall as L
+
+from guided_atss.modeling import QualityFocalLoss
+
 
 def use_resnet(model, train, depth):
     """Another depth, with torchvision's first ImageNet weights."""
     model.backbone.bottom_up.depth = depth
     train.init_checkpoint = f"timm/resnet{depth}.tv_in1k"
+
+
+def use_light_guided_head(model):
+    """For Guided ATSS, on "p3" to "p6": one convolution proposes each cell's anchor, and the adaption looks over it.
+
+    Its outputs read one cell each, so all after the first convolution runs only where the location filter passes.
+    """
+    model.in_features = ["p3", "p4", "p5", "p6"]
+    model.anchor_generator.update(strides=[8, 16, 32, 64], scales=[4.0], offset=0.5)
+    model.head.update(depth=1, kernel_size=1, norm_groups=8, centerness=False, level_scales=False)
+    model.guide.location.update(at_positives=True, loss_weight=0.1)
+    model.assigner.match_every_object = True
+    model.criterion.update(class_loss=L(QualityFocalLoss)(), box_weighting="quality")
 
 
 def use_caffe_style(model, train):

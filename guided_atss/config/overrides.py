@@ -12,6 +12,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..utils.errors import UserError, did_you_mean
+from .backbones import use_backbone
 from .settings import MAX_SIZE, SECTIONS, DataSettings, read_settings
 from .upgrade import FORMER_ARGUMENTS, upgrade_model
 
@@ -26,7 +27,8 @@ _TEXT_SETTINGS = {
 def apply_overrides(cfg: DictConfig, overrides: Iterable[str]) -> None:
     """A key must exist, or be an argument of the class that its parent builds; "+key=value" adds any other.
 
-    With ``data.size`` alone, the cap on the longer side keeps its proportion.
+    With ``data.size`` alone, the cap on the longer side keeps its proportion. "backbone=timm/NAME" is no key:
+    see ``use_backbone``.
     """
     overrides = list(overrides)
     before = read_settings(DataSettings, cfg) if is_overridden(overrides, "data.size") else None
@@ -34,6 +36,9 @@ def apply_overrides(cfg: DictConfig, overrides: Iterable[str]) -> None:
         key, equals, text = override.removeprefix("+").partition("=")
         if not (key and equals):
             raise UserError(f"'{override}' is not an override. Write key=value, such as train.epochs=24.")
+        if key == "backbone" and "train" in cfg:
+            use_backbone(cfg, literal(text), with_weights=not is_overridden(overrides, "train.init_checkpoint"))
+            continue
         known = dict(_keys(cfg))
         if key not in known and not override.startswith("+") and not key.endswith(FORMER_ARGUMENTS):
             raise UserError(f"The config has no key '{key}'.{did_you_mean(key, known)}")

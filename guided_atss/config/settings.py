@@ -29,6 +29,7 @@ class DataSettings:
     val_split: str | None = None
     size: int = _within(800, 32, MAX_SIZE)  # the shorter side
     max_size: int = _within(1333, 32, MAX_SIZE)  # the cap on the longer side
+    size_schedule: list = field(default_factory=list)  # the share of ``size`` in each equal part of the run
     batch_size: int = _within(16, 1, 65536)  # images per optimizer step, over all processes
     workers: int | None = _within(None, 0, 256)  # loading processes per training process; None follows the cores
     augmentations: list = field(default_factory=list)  # Detectron2's, applied before resizing
@@ -47,6 +48,10 @@ class DataSettings:
     @property
     def sources(self) -> list[str]:
         return [str(one) for one in self.source] if isinstance(self.source, list) else [*filter(None, [self.source])]
+
+    def __post_init__(self) -> None:
+        if not all(type(share) in (int, float) and 0 < share <= 1 for share in self.size_schedule):
+            raise UserError(f"data.size_schedule is {self.size_schedule}. Give shares above 0 and up to 1, as [0.5,1].")
 
 
 @dataclass

@@ -11,6 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -23,7 +24,9 @@ from torch.utils.data import DataLoader, Dataset
 from ..utils.errors import UserError
 from .inputs import Input, to_device
 from .mapper import Mapper
+from .size_schedule import SizeSchedule
 
+Draw = tuple[int, list[int], float]  # a record's index, the seed of its augmentation, and the scale of its size
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -35,11 +38,20 @@ class TrainLoader:
     """
 
     def __init__(
-        self, records: list[dict], mapper: Mapper, batch_size: int, *, seed: int, workers: int, device: torch.device
+        self,
+        records: list[dict],
+        mapper: Mapper,
+        batch_size: int,
+        *,
+        seed: int,
+        workers: int,
+        device: torch.device,
+        sizes: SizeSchedule | None = None,
     ) -> None:
         self.dataset = _SeededRecords(records, mapper)
         self.wide = [record["width"] > record["height"] for record in records]
         self.batch_size, self.seed, self.workers, self.device = batch_size, seed, workers, device
+        self.sizes = sizes or SizeSchedule()
         self.start = 0  # batches to skip
 
     def __iter__(self) -> Iterator[list[Input]]:
@@ -56,26 +68,30 @@ class TrainLoader:
                 raise error
             yield to_device(batch, self.device)
 
-    def _batches(self) -> Iterator[list[tuple[int, list[int]]]]:
+    def _batches(self) -> Iterator[list[Draw]]:
         waiting: dict[bool, list] = {False: [], True: []}
-        rank = comm.get_rank()
+        rank, step = comm.get_rank(), 0
         for draw, index in enumerate(TrainingSampler(len(self.wide), seed=self.seed)):
             batch = waiting[self.wide[index]]
             batch.append((index, [self.seed, rank, draw]))
             if len(batch) == self.batch_size:
                 waiting[self.wide[index]] = []
-                yield batch
+                yield [(*entry, self.sizes.scale_at(step)) for entry in batch]
+                step += 1
 
 
 class _SeededRecords(Dataset):
     def __init__(self, records: list[dict], mapper: Mapper) -> None:
         self.records, self.mapper = DatasetFromList(records, copy=False), mapper  # serialised, so workers share them
 
-    def __getitem__(self, key: tuple[int, list[int]]) -> Input | UserError:
-        index, seed = key
+    def __getitem__(self, key: Draw) -> Input | UserError:
+        index, seed, scale = key
+        full = self.mapper.preprocessor
+        scaled = replace(full, size=round(full.size * scale), max_size=round(full.max_size * scale))
+        mapper = self.mapper if scale == 1 else replace(self.mapper, preprocessor=scaled)
         np.random.seed(seed)  # Detectron2's augmentations draw from this generator
         try:
-            return self.mapper(self.records[index])
+            return mapper(self.records[index])
         except UserError as error:
             return error  # raised in a worker, it would gain a traceback
 

@@ -2,7 +2,7 @@
 
 import re
 import time
-from datetime import timedelta
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from detectron2.engine import HookBase
@@ -11,11 +11,15 @@ from detectron2.utils import comm
 from detectron2.utils.events import EventWriter
 
 from ..checkpoint.file import Checkpoint
+from ..data.size_schedule import SizeSchedule
 from ..utils.console import logger, progress_bar
 from .scoring import flat_scores
+from .time_left import TimeLeft
 
 if TYPE_CHECKING:
     from .trainer import Trainer
+
+TIMED_STEPS = 10
 
 
 class Hook(HookBase):
@@ -30,23 +34,32 @@ class ShowProgress(Hook):
     """Reads the losses every ``log_period`` steps, for a bar on a terminal and for plain lines elsewhere."""
 
     def __init__(self) -> None:
-        self.bar = progress_bar(comm.is_main_process())
+        self.bar = progress_bar(comm.is_main_process(), timed=False)
 
     def before_train(self) -> None:
-        self.started = time.monotonic()
-        self.task = self.bar.add_task("Training", total=self.trainer.max_iter, completed=self.trainer.start_iter)
+        trainer = self.trainer
+        sizes = getattr(trainer.data_loader, "sizes", SizeSchedule())
+        validation_batches = len(trainer.data.val) / trainer.data_settings.batch_size
+        self.time_left = TimeLeft(replace(sizes, steps=trainer.max_iter), trainer.plan.eval_period, validation_batches)
+        self.task = self.bar.add_task("Training", total=trainer.max_iter, completed=trainer.start_iter, left="")
         self.bar.start()
+
+    def before_step(self) -> None:
+        self.step_started = time.monotonic()
 
     def after_step(self) -> None:
         trainer = self.trainer
-        self.bar.advance(self.task)
+        self.time_left.record(trainer.iter, time.monotonic() - self.step_started)
+        left = self.time_left.after(trainer.steps_done)
+        self.bar.update(self.task, advance=1, left=left)
+        if trainer.steps_done - trainer.start_iter == TIMED_STEPS:
+            logger.info(f"Expected training time: about {left}, judging by the first {TIMED_STEPS} steps.")
         if not (self.due(trainer.settings.log_period) and (values := trainer.read_losses())):
             return
         losses = "  ".join(f"{name[5:]} {value:.3f}" for name, value in values.items() if name.startswith("loss_"))
         total, done = f"loss {values['total_loss']:.3f}", trainer.steps_done
         self.bar.update(self.task, description=total, detail=losses)
-        left = (time.monotonic() - self.started) / (done - trainer.start_iter) * (trainer.max_iter - done)
-        line = f"step {done}/{trainer.max_iter}  {total} ({losses})  {timedelta(seconds=round(left))} left"
+        line = f"step {done}/{trainer.max_iter}  {total} ({losses})  {left} left"
         logger.info(line, extra={"in_bar": True})
 
     def after_train(self) -> None:

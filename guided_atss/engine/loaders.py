@@ -14,6 +14,7 @@ from ..data.flips import without_misleading_flips
 from ..data.inputs import Input
 from ..data.loader import TrainLoader, default_workers, read_batches
 from ..data.mapper import Mapper
+from ..data.size_schedule import SizeSchedule
 from ..runtime.device import pick_device
 from ..utils.errors import UserError
 from .setup import Setup
@@ -50,6 +51,7 @@ def default_train_loader(setup: Setup) -> TrainLoader:
         seed=setup.train_settings.seed,
         workers=default_workers(device) if data.workers is None else data.workers,
         device=device,
+        sizes=SizeSchedule.of(data.size_schedule, setup.plan.max_iter, data.size),
     )
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..evaluation.coco import Evaluator
 from ..evaluation.report import EXAMPLES, optional_picture, plot_training, write_examples, write_report
 from ..inference.runner import InferenceRunner
+from ..modeling import GuidedAnchoring
 from .run_folder import RunFolder
 from .scoring import Results, spread
 
@@ -22,7 +23,8 @@ def write_run_report(folder: RunFolder, runner: InferenceRunner, results: Result
             plot_training(folder.metrics, path)
         thresholds = write_report(evaluator, report)
         readable = [record for record in spread(evaluator.records, EXAMPLES) if os.path.isfile(record["file_name"])]
-        write_examples(runner.outputs(readable), runner.spec.classes, report)
+        guided = any(isinstance(part, GuidedAnchoring) for part in runner.model.modules())
+        write_examples(runner.outputs(readable, guidance=guided), runner.spec.classes, report)
     folder.write_text(folder.scores.name, json.dumps(results, indent=1, default=str))
     return thresholds
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..config.settings import TrainSettings
-from ..modeling.roles import layer_prefixes, pretrained_prefix
+from ..modeling.roles import layer_lr_factors, layer_prefixes, pretrained_prefix
 from ..utils.errors import as_user_error
 
 WARMUP_START = 0.001
@@ -34,9 +34,10 @@ def parameter_groups(
     """
     groups: dict[tuple[float, bool, bool], dict[str, Any]] = {}
     pretrained, outputs = pretrained_prefix(model), layer_prefixes(model, "output_layers")
+    by_layer = layer_lr_factors(model)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            factor = backbone_lr_factor if name.startswith(pretrained) else 1.0
+            factor = backbone_lr_factor * by_layer.get(parameter, 1.0) if name.startswith(pretrained) else 1.0
             decays = decay_vectors or parameter.dim() > 1
             hidden = mark_hidden and _is_hidden(name, parameter) and not name.startswith(outputs)
             options = {"params": [], "lr_factor": factor, "hidden": hidden} | ({} if decays else {"weight_decay": 0.0})

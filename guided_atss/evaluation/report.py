@@ -14,7 +14,7 @@ from ..utils.files import staging
 from ..utils.text import Cell, printable, table
 from .coco import Evaluator
 from .diagnosis import Diagnosis, OperatingPoint
-from .drawing import PANEL, Canvas, draw_detections, labels_of, plot_text, save_jpeg, tile
+from .drawing import PANEL, Canvas, draw_detections, draw_guidance, labels_of, plot_text, save_jpeg, tile
 from .objects import Record, found_key
 from .plots import plot_confusion, plot_precision_recall, plot_training
 from .tables import write_csv
@@ -23,7 +23,9 @@ __all__ = ["REPORT_FILES", "plot_training", "write_examples", "write_report"]
 
 EXAMPLES = 8
 EXAMPLE_THRESHOLD = 0.3
-EXAMPLE_FILES = tuple(f"detections_{number}.jpg" for number in range(1, EXAMPLES + 1))
+DETECTION_FILES = tuple(f"detections_{number}.jpg" for number in range(1, EXAMPLES + 1))
+ANCHORS_FILE = "anchors.jpg"
+EXAMPLE_FILES = (*DETECTION_FILES, ANCHORS_FILE)
 # All that write_report and write_examples may write
 REPORT_FILES = (
     "confusion_matrix.csv",
@@ -69,13 +71,19 @@ def write_report(evaluator: Evaluator, output_dir: str | Path) -> str:
 
 
 def write_examples(outputs: Iterable[tuple[Record, dict]], classes: Sequence[str], output_dir: str | Path) -> None:
-    """Draws a model's outputs on their records' images, of which the first ``EXAMPLES`` count."""
-    for name, (record, output) in zip(EXAMPLE_FILES, outputs, strict=False):
+    """Draws a model's outputs on their records' images, of which the first ``EXAMPLES`` count.
+
+    The first output's "guidance", if it has any, gets a picture too.
+    """
+    for name, (record, output) in zip(DETECTION_FILES, outputs, strict=False):
         found = output[found_key(output)]
         if found.has("scores"):
             found = found[found.scores >= EXAMPLE_THRESHOLD]
         with optional_picture(Path(output_dir, name)) as path, path.open("wb") as file:
             save_jpeg(draw_detections(read_image(record["file_name"]), found, classes), file)
+        if name == DETECTION_FILES[0] and "guidance" in output:
+            with optional_picture(Path(output_dir, ANCHORS_FILE)) as path, path.open("wb") as file:
+                save_jpeg(draw_guidance(read_image(record["file_name"]), output["guidance"]), file)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from .assigners.max_iou import IoUAssigner
 from .backbone.fpn import FeaturePyramid
 from .backbone.resnet import ResNet
 from .backbone.timm_backbone import TimmBackbone
+from .backbone.vit import ViT, ViTPyramid
 from .dense.adaption import AlignedAdaption, FeatureAdaption
 from .dense.coders import BoxCoder, PointCoder
 from .dense.criterion import Criterion
@@ -55,4 +56,6 @@ __all__ = [
     "SmoothL1Loss",
     "TimmBackbone",
     "TwoStageDetector",
+    "ViT",
+    "ViTPyramid",
 ]

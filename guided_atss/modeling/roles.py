@@ -28,6 +28,11 @@ def pretrained_prefix(model: nn.Module) -> str:
     return max(pretrained_path(model), key=len, default="backbone.")
 
 
+def layer_lr_factors(model: nn.Module) -> dict[nn.Parameter, float]:
+    """For layer-wise learning rate decay: what the pretrained network's ``lr_factors()`` gives, if it has that."""
+    return getattr(pretrained_path(model).get(pretrained_prefix(model)), "lr_factors", dict)()
+
+
 def layer_prefixes(model: nn.Module, role: str) -> tuple[str, ...]:
     """How the names of the tensors start in all "output_layers", "class_layers" or "box_layers"."""
     prefixes = []

@@ -93,13 +93,13 @@ class _Detail(ProgressColumn):
         return Text(task.fields.get("detail", ""), style="dim")
 
 
-def progress_bar(shown: bool = True) -> Progress:
-    """A bar that vanishes when done, and shows only on a terminal."""
+def progress_bar(shown: bool = True, timed: bool = True) -> Progress:
+    """A bar that vanishes when done, and shows only on a terminal. Unless ``timed``, its tasks say what is "left"."""
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=15),
         MofNCompleteColumn(),
-        TimeRemainingColumn(),
+        TimeRemainingColumn() if timed else TextColumn("{task.fields[left]}"),
         _Detail(Column(ratio=1, no_wrap=True)),
         expand=True,
         console=console,

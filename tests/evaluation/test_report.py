@@ -96,7 +96,12 @@ def test_a_picture_that_fails_costs_no_other_file(tmp_path, photo, caplog):
     assert "Suggested threshold" in write_report(evaluated(records, outputs)[0], folder)
     write_examples(zip(records, outputs, strict=True), ["thing"], folder)
     lacking = set(REPORT_FILES) - {path.name for path in folder.iterdir()}
-    assert lacking == {"worst_images.png", "detections_1.jpg", *(f"detections_{n}.jpg" for n in range(3, 9))}
+    assert lacking == {
+        "worst_images.png",
+        "anchors.jpg",
+        "detections_1.jpg",
+        *(f"detections_{n}.jpg" for n in range(3, 9)),
+    }
     assert {path.name for path in folder.iterdir()} < set(REPORT_FILES) and "deleted.jpg" in caplog.text
 
 

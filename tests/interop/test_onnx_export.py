@@ -28,7 +28,7 @@ MODELS = {
     "retinanet": (guided("retinanet"), SHALLOW, "model.input_format=BGR"),
     "ga_retinanet": (guided("ga_retinanet"), SHALLOW),
     "ga_faster_rcnn": (guided("ga_faster_rcnn"),),
-    "guided_atss": (GUIDED_ATSS, SHALLOW),
+    "guided_atss": (GUIDED_ATSS, SHALLOW, "backbone=test_vit", "model.backbone.bottom_up.stride=32"),
 }
 
 

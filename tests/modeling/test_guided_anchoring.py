@@ -1,13 +1,15 @@
 """Sparse equals dense, and the guided parts learn what they should."""
 
+import math
+
 import pytest
 import torch
 from detectron2.utils.events import EventStorage
 from tiny import ATSS, GUIDED_ATSS, guided, random_input, tiny_model
 from torch.nn import functional as F
 
-from guided_atss.modeling import DenseHead
-from guided_atss.modeling.structures import Predictions
+from guided_atss.modeling import AnchorGenerator, DenseHead, LocationBranch
+from guided_atss.modeling.structures import GroundTruth, Predictions
 from guided_atss.ops.boxes import centers, iou
 from guided_atss.ops.pyramid import take
 
@@ -133,3 +135,14 @@ def test_the_location_loss_of_guided_atss_trains_no_shared_feature(name, reached
     model([random_input()])["loss_location"].backward()
     assert model.guide.location.conv.weight.grad.any()
     assert (model.head.cls_tower[0].weight.grad is not None) == reached
+
+
+def test_the_location_loss_at_positives_leaves_out_padding_and_crowds():
+    anchors = AnchorGenerator(strides=[32], scales=[4.0], offset=0.5)([(1, 4)], torch.tensor([[32, 96]]))
+    crowd = torch.tensor([[True]])
+    gt = GroundTruth(torch.tensor([[[70.0, 0, 90, 32]]]), torch.zeros(1, 1).long(), ~crowd, crowd)
+    logits = torch.tensor([[0.8, 0.25, 0.9, 0.9]]).logit()  # a positive, background, the crowd and padding
+    term = LocationBranch(channels=8, loss_weight=2.0).loss_at_positives(
+        logits, anchors, gt, torch.tensor([[0, -1, -1, -2]])
+    )
+    assert (term.total / term.divisor).item() == pytest.approx(-2 * math.log(0.8 * 0.75))

@@ -17,7 +17,7 @@ from ...checkpoint.spec import ModelSpec
 from ...evaluation.objects import PROPOSAL_CATEGORY_ID, PROPOSAL_CLASS
 from ...utils.errors import UserError
 from .graph import OUTPUTS, TensorDetector
-from .ops import OPSET, TRANSLATIONS
+from .ops import OPSET, TRANSLATIONS, correct_bicubic
 
 INPUT, LIMITS = "images", ("score_threshold", "min_score")
 RESIZE_RULE = (
@@ -52,6 +52,7 @@ def to_onnx(detector: TensorDetector, spec: ModelSpec) -> onnx.ModelProto:
         reason = str(error.__cause__ or error).strip().partition("\n")[0][:300]
         raise UserError(f"A part of this model has no form in ONNX: {reason}") from error
     model = program.model_proto
+    correct_bicubic(model.graph)
     for entry in (*model.graph.node, *model.graph.input, *model.graph.output, model.graph):
         del entry.metadata_props[:]  # stack traces, with the paths of this computer
     del model.graph.value_info[:]  # the tracer's formulas for shapes, which a runtime would take for names

@@ -6,6 +6,7 @@ The exporter chooses a function by its parameters, so these have the names that 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import onnx
 import torch
 from onnxscript import INT64, opset18
 
@@ -71,6 +72,18 @@ def roi_align(
         sampling_ratio=max(0, sampling_ratio),
         spatial_scale=spatial_scale,
     )
+
+
+def correct_bicubic(graph: onnx.GraphProto) -> None:
+    """PyTorch's antialiased bicubic resizing, as of a ViT's positions, has another kernel and border than ONNX's."""
+    for node in graph.node:
+        options = {
+            entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute if node.op_type == "Resize"
+        }
+        if options.get("mode") == b"cubic" and options.get("antialias"):
+            options |= dict(cubic_coeff_a=-0.5, exclude_outside=1, coordinate_transformation_mode="half_pixel")
+            del node.attribute[:]
+            node.attribute.extend(onnx.helper.make_attribute(*option) for option in options.items())
 
 
 TRANSLATIONS: dict[Callable, Any] = {

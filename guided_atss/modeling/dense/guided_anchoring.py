@@ -33,6 +33,8 @@ class LocationBranch(nn.Module):
         min_pixels: divide the loss as if a padded image had at least this area. An object has as many centre cells in a
             small image as in a large one, so dividing by the true area makes training on small images diverge.
         detached: the loss trains this branch alone, and leaves the features to the detector's losses.
+        at_positives: predict instead whether the detector's own assigner picks the cell. The loss is plain cross
+            entropy, so ``threshold`` is a true chance of that. The ratios and ``min_pixels`` play no part.
     """
 
     output_layers = ("conv",)
@@ -47,10 +49,12 @@ class LocationBranch(nn.Module):
         loss_weight: float = 1.0,
         min_pixels: int = 384 * 384,
         detached: bool = False,
+        at_positives: bool = False,
     ) -> None:
         super().__init__()
         self.threshold, self.center_ratio, self.ignore_ratio = threshold, center_ratio, ignore_ratio
         self.loss_weight, self.min_pixels, self.detached = loss_weight, min_pixels, detached
+        self.at_positives = at_positives
         self.conv = output_conv(channels, 1, 1, logit(0.01))
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
@@ -61,6 +65,12 @@ class LocationBranch(nn.Module):
         total = (focal_loss(logits, targets) * weights).sum() * (self.loss_weight * CELLS_PER_LOSS_UNIT)
         cells = max(logits.shape[1], sum(self.min_pixels / level.stride**2 for level in anchors.levels))
         return LossTerm(total, total.new_full((), len(logits) * cells))
+
+    def loss_at_positives(self, logits: Tensor, anchors: Anchors, gt: GroundTruth, matches: Tensor) -> LossTerm:
+        positive = (matches >= 0).unflatten(1, (-1, anchors.per_cell)).any(2)
+        counted = positive | (anchors.valid[:, :: anchors.per_cell] & ~anchors.crowded_cells(gt))
+        losses = F.binary_cross_entropy_with_logits(logits, positive.to(logits.dtype), reduction="none")
+        return LossTerm(self.loss_weight * (losses * counted).sum(), count_per_image(positive))
 
     def targets(self, anchors: Anchors, gt: GroundTruth) -> tuple[Tensor, Tensor]:
         """``(N, P)`` centre cells, and each cell's weight. A centre outranks any other object's ignore region."""
@@ -172,7 +182,10 @@ class GuidedAnchoring(nn.Module):
     ) -> dict[str, LossTerm]:
         terms = {}
         if self.location is not None and guidance.location is not None:
-            terms["loss_location"] = self.location.loss(guidance.location, base_anchors, gt)
+            if self.location.at_positives:
+                terms["loss_location"] = self.location.loss_at_positives(guidance.location, base_anchors, gt, matches)
+            else:
+                terms["loss_location"] = self.location.loss(guidance.location, base_anchors, gt)
         if self.shape is not None and guidance.shapes is not None:
             terms["loss_shape"] = self.shape.loss(guidance.shapes, base_anchors, gt, matches)
         return terms
