@@ -67,7 +67,7 @@ def _native_kernels():
         delegate = re.search(r"structured_delegate: (\S+)", entry)
         keys = " ".join(re.findall(r"^    ([\w, ]+): ", entries[delegate[1]] if delegate else entry, re.M))
         cuda = bool(re.search(r"\bCUDA\b|\bGeneric\b", keys)) or "ufunc_inner_loop" in entry or name in ON_DEVICE_TOO
-        if cuda or re.search(r"\bCPU\b", keys):
+        if cuda or (re.search(r"\bCPU\b", keys) and "Composite" not in keys):  # a composite serves CUDA as well
             found[name] = cuda
     return found
 
