@@ -5,7 +5,9 @@ A fingerprint is a row of bytes: the file's digest, the picture's appearance, an
 
 import hashlib
 import os
+import re
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 from PIL import Image
@@ -15,6 +17,7 @@ DIGEST, APPEARANCE, BOXES = slice(0, 16), slice(16, 80), slice(80, 84)
 WIDTH = BOXES.stop
 
 SCENE_SIMILARITY = 0.85  # The cosine of two appearances. A shift of 2% leaves about 0.95; unrelated photos give 0.
+SEQUENCE_SIMILARITY = 0.6  # Enough for two files that follow each other by number, where more may have moved.
 COPY_SIMILARITY = 0.99  # Resizing and re-encoding leave 0.999.
 BOX_WEIGHT = 4  # so that photos whose objects lie 2.5% of the picture apart are no copies
 FLAT = 1.0  # A picture with less contrast than this has no appearance.
@@ -22,6 +25,7 @@ FLAT = 1.0  # A picture with less contrast than this has no appearance.
 EXHAUSTIVE = 2048  # Up to this many points, every pair is compared.
 BLOCK, ROUNDS = 256, 16  # Beyond, each point is compared with its block of neighbours in each of some random orders.
 
+_NUMBERED = re.compile(r"(.*\D)?(\d+)([^\d/]*\.\w+)")
 _STEPS = np.arange(SIDE)
 _COSINES = np.cos(np.pi * np.outer(_STEPS, _STEPS + 0.5) / SIDE) / np.where(_STEPS == 0, np.sqrt(2), 1)[:, None]
 # The 2D cosine transform, weighted by frequency: otherwise every bright sky above dark ground would look the same.
@@ -67,16 +71,19 @@ def same_file(prints: np.ndarray, others: np.ndarray) -> np.ndarray:
 def group_scenes(prints: np.ndarray, names: Sequence[str] = ()) -> np.ndarray:
     """A group number for each photo, shared by copies, mirror images, bursts and consecutive video frames.
 
-    ``names`` are the file names of the first photos, since Roboflow's augmented copies are known only by theirs.
+    ``names`` are the file names of the first photos, which tell Roboflow's augmented copies and neighbouring frames.
     """
     looks = _directions(prints)
-    return _group(prints, names, [looks, looks * _MIRROR], SCENE_SIMILARITY)
+    first, second = np.array(_neighbours(names), int).reshape(-1, 2).T
+    alike = (looks[first] * looks[second]).sum(1) >= SEQUENCE_SIMILARITY
+    pairs = [*_augmented_copies(names), *zip(first[alike], second[alike], strict=True)]
+    return _group(prints, pairs, [looks, looks * _MIRROR], SCENE_SIMILARITY)
 
 
 def group_copies(prints: np.ndarray, names: Sequence[str] = ()) -> np.ndarray:
     """Like ``group_scenes``, but shared only by the same picture with its objects in the same places."""
     points = np.hstack([_directions(prints), prints[:, BOXES].astype(np.float32) * (BOX_WEIGHT / 255)])
-    return _group(prints, names, [points], COPY_SIMILARITY)
+    return _group(prints, _augmented_copies(names), [points], COPY_SIMILARITY)
 
 
 def _keys(prints: np.ndarray) -> np.ndarray:
@@ -88,29 +95,49 @@ def _directions(prints: np.ndarray) -> np.ndarray:
     return looks / np.maximum(np.linalg.norm(looks, axis=1, keepdims=True), 1)
 
 
-def _group(prints: np.ndarray, names: Sequence[str], views: list[np.ndarray], similarity: float) -> np.ndarray:
-    """The connected components of photos with equal bytes, one Roboflow original, or two views close together."""
-    _, first, inverse = np.unique(_keys(prints), return_index=True, return_inverse=True)
-    parents = first[inverse]
+def _augmented_copies(names: Sequence[str]) -> list[tuple[int, int]]:
+    """Roboflow names them ORIGINAL.rf.HASH.jpg."""
     originals: dict[str, int] = {}
-    for index, name in enumerate(names):
-        original, marker, _ = os.path.basename(name).partition(".rf.")  # NAME.rf.HASH.jpg
-        if marker:
-            roots = _roots(parents, np.array([index, originals.setdefault(original, index)]))
-            parents[roots] = roots.min()
+    parted = ((index, *os.path.basename(name).partition(".rf.")) for index, name in enumerate(names))
+    return [(index, originals.setdefault(original, index)) for index, original, marker, _ in parted if marker]
+
+
+def _neighbours(names: Sequence[str]) -> list[tuple[int, int]]:
+    """The files that follow each other among those whose paths differ only in their last number."""
+    matches = ((_NUMBERED.fullmatch(name), index) for index, name in enumerate(names))
+    files = sorted(((match[1] or "", match[3]), int(match[2]), index) for match, index in matches if match)
+    return [(one[2], other[2]) for one, other in pairwise(files) if one[0] == other[0]]
+
+
+def _group(prints: np.ndarray, pairs: list[tuple[int, int]], views: list[np.ndarray], similarity: float) -> np.ndarray:
+    """The connected components of these pairs, and of photos with equal bytes or with views close together.
+
+    Across two kinds of view, as from a photo to a mirror image, only a copy counts.
+    """
+    _, first, inverse = np.unique(_keys(prints), return_index=True, return_inverse=True)
+    parents, ends = first[inverse], np.array(pairs, int).reshape(-1, 2)
+    while np.ptp(roots := _roots(parents, ends), axis=1).any():
+        np.minimum.at(parents, roots.max(1), roots.min(1))
 
     photos = np.flatnonzero(prints[:, APPEARANCE].any(1))
+    view_of = np.arange(len(views)).repeat(len(photos))
     points, photos = np.vstack([view[photos] for view in views]), np.tile(photos, len(views))
     for block in _blocks(points):
-        near = points[block]
-        halves = (near * near).sum(1) / 2
-        closeness = near @ near.T
-        closeness -= halves
-        close = closeness >= (halves - (1 - similarity))[:, None]  # for unit vectors, cosine >= similarity
+        close = _cosines(points[block]) >= similarity
         np.fill_diagonal(close, False)
-        if (linked := close.any(1)).any():
-            _join(parents, photos[block[linked]], close[linked][:, linked])
+        if len(linked := block[close.any(1)]):
+            least = np.where(view_of[linked, None] == view_of[linked], similarity, COPY_SIMILARITY)
+            _join(parents, photos[linked], _cosines(points[linked]) >= least)
     return _roots(parents, np.arange(len(parents)))
+
+
+def _cosines(points: np.ndarray) -> np.ndarray:
+    """One less half the squared distance between each two points. For unit vectors, that is their cosine."""
+    halves = (points * points).sum(1) / 2
+    cosines = points @ points.T
+    cosines -= halves
+    cosines -= halves[:, None] - 1
+    return cosines
 
 
 def _blocks(points: np.ndarray) -> list[np.ndarray]:

@@ -15,7 +15,8 @@ from ..utils.errors import UserError
 from .fingerprints import WIDTH, group_copies, group_scenes, same_file
 
 HELD_OUT_SHARE = 0.1
-FIXED_CAMERA_SHARE, FIXED_CAMERA_PHOTOS = 0.8, 20  # One scene with this much of a set is parted photo by photo.
+MANY_PHOTOS = 20  # A smaller group is a burst, whatever its share of the set.
+FIXED_CAMERA_SHARE = 0.8  # One scene with more of a set than this is parted photo by photo.
 RECOVERY_BUDGET = 500_000  # Records that may be looked at to find the split of a run that has no history.
 
 
@@ -72,12 +73,14 @@ def hold_out(records: list[dict], prints: np.ndarray, history: History) -> tuple
     def spread(chosen: np.ndarray) -> np.ndarray:
         return np.isin(groups, groups[chosen])
 
-    most = (np.bincount(groups, labelled) > labelled.sum() / 2)[groups]
-    free = ~seen & ~most
+    size, total = np.bincount(groups, labelled)[groups], labelled.sum()
+    possible = ~seen & (size <= total / 2)
+    free = possible & ((size <= total / 4) | (size < MANY_PHOTOS))
     held = ~seen & spread(held_before) | free & (draw < HELD_OUT_SHARE)
     held |= held_before & ~spread(~trained & ~held_before)  # a stored run's split stands until a new photo joins in
-    if not (held & labelled).any() and (free & labelled).any():
-        held |= draw == draw[free & labelled].min()
+    for candidates in free & labelled, possible & labelled:
+        if not (held & labelled).any() and candidates.any():
+            held |= draw == draw[candidates].min()
     if labelled.any() and not (~held & labelled).any():
         held &= draw != draw[labelled].max()
     return held, fixed_camera
@@ -94,7 +97,7 @@ def _groups(records: list[dict], prints: np.ndarray, history: History) -> tuple[
     groups, seen = _seen(group_scenes, names, prints, history)
     labelled = groups[[bool(record["annotations"]) for record in records]]
     largest = np.bincount(labelled, minlength=1).max()
-    if largest >= FIXED_CAMERA_PHOTOS and largest > FIXED_CAMERA_SHARE * len(labelled):
+    if largest >= MANY_PHOTOS and largest > FIXED_CAMERA_SHARE * len(labelled):
         return *_seen(group_copies, names, prints, history), True
     return groups, seen, False
 

@@ -79,6 +79,16 @@ def test_the_frames_of_a_clip_share_a_side_whatever_their_names(tmp_path):
     assert not train & val and 1 <= len(val) <= 6
 
 
+def test_numbered_frames_share_a_side_though_more_moves_between_them(tmp_path):
+    for clip in range(20):
+        for frame in range(4):
+            add(tmp_path, f"{clip:03}_{30 * frame}", scene(clip, 4 * frame))
+    dataset = load_dataset(tmp_path)
+    assert len(set(fingerprints.group_scenes(dataset.fingerprints(dataset.split())))) > 40  # by their looks alone
+    train, val = ({name[:3] for name in side} for side in sides(tmp_path))
+    assert not train & val
+
+
 @pytest.mark.parametrize(
     "change",
     [

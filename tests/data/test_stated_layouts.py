@@ -220,6 +220,16 @@ def test_a_yaml_finds_its_data_as_in_ultralytics(tmp_path, monkeypatch, file, pa
     assert {name: boxes_of(dataset, name) for name in dataset.splits} == SPLITS and not dataset.problems
 
 
+@pytest.mark.parametrize("start", ["", "../", "pets/"])
+def test_the_lists_of_a_yaml_kept_apart(tmp_path, monkeypatch, start):
+    yolo_folders(tmp_path / "pets")
+    write(tmp_path / "pets/lists/all.txt", "\n".join(f"{start}images/train/{name}.jpg" for name in TRAIN))
+    monkeypatch.chdir(tmp_path)
+    for text in "path: pets\ntrain: lists/all.txt", "train: pets/lists/all.txt":
+        if start or "path" in text:
+            assert boxes_of(load_dataset(write(tmp_path / "configs/p.yaml", f"{text}\nnames: [cat, dog]"))) == TRAIN
+
+
 def test_labels_that_a_yaml_does_not_lead_to_are_refused_by_place(tmp_path):
     ultralytics(tmp_path)
     (tmp_path / "labels").rename(tmp_path / "boxes")

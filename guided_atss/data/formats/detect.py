@@ -7,14 +7,13 @@ import os
 
 from ...utils.errors import UserError
 from ..problems import Kind, Problem, raise_errors
-from ..splits import SCORING, TRAINING, is_split_name, role
-from . import csv_table
+from ..splits import SCORING, TRAINING, role
 from .coco import read_coco
 from .documents import SUFFIXES, read_documents
-from .folder import Folder, home_of, parts, shallowest, stem, suffix
-from .labels import Split
+from .folder import Folder, home_of, parts, shallowest, suffix
+from .labels import Split, images_of
+from .left_out import labelled_in_place, left_out
 from .lists import base_of, by_lists, find_lists
-from .reading import head_of
 from .voc import read_voc, voc_pairs
 from .yolo import read_described, read_yolo, yolo_pairs
 from .yolo_yaml import DataYaml, is_data_name, is_meant_as_data, read_data_yaml
@@ -30,7 +29,7 @@ def read_path(path: str) -> tuple[list[Split], list[Problem]]:
     elif suffix(path) in SUFFIXES:
         folder = Folder(home_of(os.path.dirname(path), splits=False))
         coco = read_coco(folder, [path]) if suffix(path) == ".json" else []
-        splits = coco if _images(coco) else read_documents(folder, [path]) or coco
+        splits = coco if images_of(coco) else read_documents(folder, [path]) or coco
     elif suffix(path) in _YAML:
         if not (description := read_data_yaml(path)):
             raise UserError(f"{path}: describes no data set. It needs 'train' and 'names'.")
@@ -41,7 +40,7 @@ def read_path(path: str) -> tuple[list[Split], list[Problem]]:
             f"{path}: not a .json, .yaml, .xml or .csv file of labels. Give the data set's folder, unpacked."
         )
 
-    if not _images(splits):
+    if not images_of(splits):
         raise_errors(problem for split in splits for problem in split.problems)
         if folder.unlisted:
             raise UserError(folder.unlisted[0])
@@ -52,11 +51,7 @@ def read_path(path: str) -> tuple[list[Split], list[Problem]]:
             "both the images and their labels, as COCO, Pascal VOC, YOLO, LabelMe, CVAT, Label Studio or CreateML "
             "files, or a CSV table with columns such as filename, class, xmin, ymin, xmax and ymax."
         )
-    return splits, [] if suffix(path) in SUFFIXES and not os.path.isdir(path) else _left_out(folder, splits)
-
-
-def _images(splits: list[Split]) -> set[str]:
-    return {record["file_name"] for split in splits for record in split.records}
+    return splits, [] if suffix(path) in SUFFIXES and not os.path.isdir(path) else left_out(folder, splits)
 
 
 def _label_count(splits: list[Split]) -> int:
@@ -73,13 +68,16 @@ def _depth(directory: str) -> int:
 def _home(description: DataYaml) -> str:
     """The folder of a YAML file's data, which may be one of many below the file, or lie elsewhere."""
     here = os.path.dirname(description.path)
-    entries = (description.locate(entry) for entries in description.splits.values() for entry in entries)
-    if not (first := next(filter(None, entries), None)):
+    places = ((entry, description.locate(entry)) for entries in description.splits.values() for entry in entries)
+    entry, first = next((place for place in places if place[1]), ("", None))
+    if first is None:
         return home_of(here, splits=False)
     below = os.path.commonpath([first, here]) == here
-    if not os.path.isdir(first):  # A list, whose paths may lead anywhere in the set.
-        return here if below else os.path.dirname(first)
-    return home_of(first, here) if below or description.base else first
+    if os.path.isdir(first):
+        return home_of(first, here) if below or description.base else first
+    # A list, whose lines may lead anywhere in the set.
+    start = first.removesuffix(os.sep + os.sep.join(parts(entry)))
+    return start if description.base and start not in ("", first) else here if below else os.path.dirname(first)
 
 
 def _read_folder(folder: Folder) -> list[Split]:
@@ -87,8 +85,8 @@ def _read_folder(folder: Folder) -> list[Split]:
     descriptions = _descriptions(folder)
     described = {found.path: read_described(folder, found) for found in descriptions if found.splits}
     stated, home = _topmost(folder, described)
-    if _images(stated):
-        if _is_nested(folder, _images(stated), home):
+    if images_of(stated):
+        if _is_nested(folder, images_of(stated), home):
             return _read_folder(folder.without(home))
         if stated not in described.values() and _is_derived(folder, stated, home):
             return _read_folder(folder.without(*(path for split in stated for path in split.files)))
@@ -107,12 +105,12 @@ def _read_folder(folder: Folder) -> list[Split]:
 
 def _topmost(folder: Folder, described: dict[str, list[Split]]) -> tuple[list[Split], str]:
     """The splits that a YAML file or COCO files state, and their set's folder. YAML wins a tie."""
-    paths = shallowest(path for path, splits in described.items() if _images(splits))
+    paths = shallowest(path for path, splits in described.items() if images_of(splits))
     home = os.path.dirname(paths[0]) if paths else ""
     if home != folder.root:
         coco = read_coco(folder, folder.files(".json"))
         coco_home = home_of(os.path.dirname(coco[0].files[0]), folder.root) if coco else folder.root
-        if not paths or (_images(coco) and _depth(coco_home) < _depth(home)):
+        if not paths or (images_of(coco) and _depth(coco_home) < _depth(home)):
             return coco, coco_home
     if any(described[path] != described[paths[0]] for path in paths[1:]):
         raise UserError(f"{' and '.join(paths)} each describe a data set. Give the one to use instead of the folder.")
@@ -136,7 +134,7 @@ def _is_nested(folder: Folder, images: set[str], home: str) -> bool:
     if home == folder.root:
         return False
     rest = folder.without(home)
-    labelled = set().union(*_labelled_in_place(rest))
+    labelled = set().union(*labelled_in_place(rest))
     lists = [path for split, _ in by_lists(rest, find_lists(rest), labelled) for path in split.files]
     homes = {home_of(directory, folder.root) for directory in {*map(os.path.dirname, labelled), *map(base_of, lists)}}
     return not labelled & images and any(_depth(other) < _depth(home) for other in homes)
@@ -147,14 +145,8 @@ def _is_derived(folder: Folder, coco: list[Split], home: str) -> bool:
     in_place = folder.holds_most_images(home)
     if in_place and any(role(split.name) in TRAINING for split in coco):
         return False
-    images = _images(coco)
-    return any(images < labelled or (images == labelled and not in_place) for labelled in _labelled_in_place(folder))
-
-
-def _labelled_in_place(folder: Folder) -> list[set[str]]:
-    """The images that have a VOC file, those that have a YOLO file, and those of the remaining formats."""
-    documents = read_documents(folder, folder.files(*SUFFIXES))
-    return [set(voc_pairs(folder).in_place), set(yolo_pairs(folder, []).in_place), _images(documents)]
+    images = images_of(coco)
+    return any(images < labelled or (images == labelled and not in_place) for labelled in labelled_in_place(folder))
 
 
 def _read_unstated(folder: Folder, description: DataYaml | None, failed: list[Split]) -> list[Split]:
@@ -178,31 +170,3 @@ def _read_unstated(folder: Folder, description: DataYaml | None, failed: list[Sp
         others = [(split, [i for i in members if i not in listed]) for split, members in pairs.by_folder()]
         groups += [(split, members) for split, members in others if members and role(split.name) not in roles]
     return read_voc(voc, groups) if pairs is voc else read_yolo(yolo, groups, description)
-
-
-def _left_out(folder: Folder, splits: list[Split]) -> list[Problem]:
-    """The lists that no split has, and such images if they have labels or lie among those of a split."""
-    used = _images(splits)
-    homes = set(map(os.path.dirname, used))
-    used.update(problem.image or "" for split in splits for problem in split.problems)
-    read = {path for split in splits for path in split.files}
-    messages = [
-        f"{path}: a list of images that is no part of this set" for path in find_lists(folder) if path not in read
-    ]
-
-    tables = [path for path in folder.files(".csv", ".tsv") if role(stem(path)) and path not in read]
-    messages += [
-        f"{path}: a table that is no part of this set" for path in tables if csv_table.recognises(head_of(path))
-    ]
-
-    if unused := [image for image in folder.images.paths if image not in used]:
-        labelled = set().union(*_labelled_in_place(folder))
-        if not any(suffix(path) == ".json" for path in read):
-            labelled |= _images(read_coco(folder, folder.files(".json")))
-        for image in unused:
-            directory = os.path.dirname(image)
-            if image in labelled:
-                messages.append(f"{image}: has labels, but is in no split")
-            elif directory in homes or any(map(is_split_name, parts(folder.relative(directory)))):
-                messages.append(f"{image}: no labels or list of a split mention it")
-    return [Problem(Kind.UNUSED, message) for message in messages + folder.unlisted]

@@ -143,6 +143,8 @@ class Images:
                     return literal
                 if (not settled or len(parts(spelling)) > 1) and (found := self.anywhere(spelling, near, split)):
                     return found
+            if len(parts(name)) > 1 and suffix(name) in IMAGE_SUFFIXES and os.path.isfile(as_path(name)):
+                return os.path.abspath(as_path(name))  # From the working folder, as Darknet and Ultralytics take it.
             where = f" beside the others, in {os.path.normpath(place)}" if settled else ""
             raise UserError(f"{name!r} is not in the data folder{where}. Add the image or delete its entry.")
 

@@ -149,6 +149,10 @@ class Split:
         return annotation
 
 
+def images_of(splits: list[Split]) -> set[str]:
+    return {record["file_name"] for split in splits for record in split.records}
+
+
 @contextmanager
 def malformed(where: str) -> Iterator[None]:
     """Around the reading of nested values, any of which may be missing or of the wrong type."""
