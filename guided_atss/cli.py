@@ -96,7 +96,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
 
     add = command("eval", _eval, runs_model=True)
     add("--data", required=True, action="append", help=DATA_HELP)
-    add("--split", metavar="NAME", help="default: the validation split, else the test split")
+    add("--split", metavar="NAME", help="score all of it (default: val, else test, less what the model trained on)")
     add("--skip-bad-images", action="store_true", help=SKIP_HELP)
     add("--proposals", metavar="DIR", help="for Fast R-CNN, the folder that `guided-atss proposals` wrote")
     add("--output", type=Path, metavar="DIR", help="also write the detections and a report here")
