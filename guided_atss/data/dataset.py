@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import compress, count
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,8 +16,9 @@ from ..utils.errors import UserError, did_you_mean
 from .decoding import decode_all
 from .fingerprints import fingerprints
 from .formats.detect import read_path
-from .formats.labels import Split
+from .formats.labels import Split, distinct_ids
 from .holdout import History, hold_out, unseen
+from .joining import join
 from .problems import Kind, Problem, raise_errors
 from .splits import SCORING, in_order, role
 
@@ -224,8 +225,6 @@ def _collector_paused() -> Iterator[None]:
 def load_dataset(source: str | Path | Sequence[str | Path]) -> Dataset:
     """Reads a folder, a file of labels, or registered names joined by commas. A list of them is joined into one."""
     if not isinstance(source, str | Path):
-        from .joining import join
-
         datasets = {str(one): load_dataset(one) for one in source}
         return join(datasets) if len(datasets) > 1 else datasets.popitem()[1]
     path = os.path.abspath(os.path.expanduser(source))
@@ -264,12 +263,3 @@ def _assemble(parts: list[Split], problems: list[Problem]) -> Dataset:
             record["image_id"] = record["source_id"] if own else position
     records = {name: split.records for name, split in splits.items()}
     return Dataset(classes, distinct_ids(classes, declared), records, list(dict.fromkeys(problems)))
-
-
-def distinct_ids(names: list[str], known: dict) -> list:
-    """The known id of each name, or a new one where it has none or an earlier name has taken it."""
-    fresh = count(1 + max((value for value in known.values() if isinstance(value, int)), default=0))
-    taken: dict = {}
-    for name in names:
-        taken[known[name] if name in known and known[name] not in taken else next(fresh)] = name
-    return list(taken)

@@ -2,14 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from ..utils.errors import UserError
-from .dataset import Dataset, distinct_ids
+from .formats.labels import distinct_ids
 from .problems import Kind, Problem
 from .splits import SCORING, in_order, role
 
+if TYPE_CHECKING:
+    from .dataset import Dataset
 
-def join(datasets: Mapping[str, Dataset]) -> Dataset:
+
+def join(datasets: Mapping[str, "Dataset"]) -> "Dataset":
     """Given each set by its source: the splits train, val and test, from those that each would use for that purpose."""
     known: dict = {}
     for dataset in datasets.values():
@@ -45,10 +50,18 @@ def join(datasets: Mapping[str, Dataset]) -> Dataset:
             for r in records
         ]
     ordered = {name: splits[name] for name in in_order(list(splits))}
-    return Dataset(classes, distinct_ids(classes, known), ordered, problems, undivided=frozenset(undivided))
+    return replace(
+        dataset,
+        classes=classes,
+        category_ids=distinct_ids(classes, known),
+        splits=ordered,
+        problems=problems,
+        registered=False,
+        undivided=frozenset(undivided),
+    )
 
 
-def _purposes(source: str, dataset: Dataset) -> dict[str, str]:
+def _purposes(source: str, dataset: "Dataset") -> dict[str, str]:
     """The joined split that each of a set's splits goes to."""
     purposes = {name: str(role(name)) for name in dataset.splits if role(name) in SCORING}
     if len(purposes) == len(dataset.splits):
@@ -61,7 +74,7 @@ def _purposes(source: str, dataset: Dataset) -> dict[str, str]:
     return dict(zip(names, ("train", "val"), strict=False)) | tests
 
 
-def _class_problems(datasets: Mapping[str, Dataset], classes: list[str]) -> list[Problem]:
+def _class_problems(datasets: Mapping[str, "Dataset"], classes: list[str]) -> list[Problem]:
     lacking = {source: [n for n in classes if n not in dataset.classes] for source, dataset in datasets.items()}
     return [
         Problem(Kind.CLASSES, f"{source}: has no class {', '.join(map(repr, names))}; any in its images is background")

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import cycle
+from itertools import count, cycle
 from typing import Any, NamedTuple
 
 from ...utils.errors import UserError
@@ -168,6 +168,15 @@ def class_name(value: object, where: str) -> str:
     if not isinstance(value, str | int) or not str(value).strip():
         raise UserError(f"{where}: a class has no name. Give it one.")
     return unicodedata.normalize("NFC", " ".join(str(value).split()))
+
+
+def distinct_ids(names: list[str], known: dict) -> list:
+    """The known id of each name, or a new one where it has none or an earlier name has taken it."""
+    fresh = count(1 + max((value for value in known.values() if isinstance(value, int)), default=0))
+    taken: dict = {}
+    for name in names:
+        taken[known[name] if name in known and known[name] not in taken else next(fresh)] = name
+    return list(taken)
 
 
 def number(value: Any, where: str, what: str) -> float:
