@@ -11,7 +11,7 @@ dependencies:
 #gpu  - pytorch-gpu=2.10
 #gpu  - triton=3.6
 #gpu  - cuda-cudart-dev
-  - gxx>=13  # for Triton, torch.compile and the tests' pretend GPU
+  - gxx>=13.1  # for Triton, torch.compile and the tests' pretend GPU
   - py-opencv >=4.12 headless*
   - av>=16.1
   - defusedxml>=0.7.1

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ Arguments = argparse.Namespace
 SKIP_HELP = "leave out the images that `guided-atss check` refuses, rather than stop"
 IMPORT_HELP = "run this module or file of yours first, and let checkpoints and YAML configs build its classes"
 DATA_HELP = "a folder of labelled images, or a data set registered with Detectron2; several are joined by class name"
+TILE_HELP = "also look at large photos in overlapping tiles, whose shorter side is this in the photo's pixels"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -39,6 +41,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     keep_freed_memory()
     show_messages()
+    warnings.filterwarnings("ignore", "Image size .* decompression bomb")  # Pillow's; read_image has a stated limit
     with exit_on_user_error():
         if args.imports:
             from .config.allowlist import import_parts
@@ -98,6 +101,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add("--data", required=True, action="append", help=DATA_HELP)
     add("--split", metavar="NAME", help="score all of it (default: val, else test, less what the model trained on)")
     add("--skip-bad-images", action="store_true", help=SKIP_HELP)
+    add("--tile", type=_size, metavar="PX", help=TILE_HELP)
     add("--proposals", metavar="DIR", help="for Fast R-CNN, the folder that `guided-atss proposals` wrote")
     add("--output", type=Path, metavar="DIR", help="also write the detections and a report here")
     add("--json", action="store_true", help="print only JSON")
@@ -109,6 +113,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add("--threshold", type=float, default=0.3, metavar="T", help="the lowest score to keep (default: 0.3)")
     add("--classes", nargs="+", metavar="NAME", help="report only these classes")
     add("--size", type=_size, metavar="PX", help="the shorter side to resize to (default: the model's own)")
+    add("--tile", type=_size, metavar="PX", help=TILE_HELP)
     add("--crops", action="store_true", help="also save each detection's part of the photo")
     add("--resume", action="store_true", help="pass over the files that an earlier run into DIR has finished")
     add("--show-anchors", action="store_true", help="also draw a guided model's locations and anchors")
@@ -211,6 +216,7 @@ def _eval(args: Arguments) -> None:
         device=args.device,
         precision=args.precision,
         fast_paths=args.fast_paths,
+        tile=args.tile,
         output_dir=args.output,
         as_json=args.json,
     )
@@ -223,7 +229,8 @@ def _predict(args: Arguments) -> None:
 
     overrides = [text for text in args.inputs if re.match(r"\+?\w+\.[\w.]+=", text) and not os.path.lexists(text)]
     paths = [Path(text) for text in args.inputs if text not in overrides]
-    options = {key: getattr(args, key) for key in ("device", "threshold", "classes", "size", "precision", "fast_paths")}
+    shared = "device", "threshold", "classes", "size", "tile", "precision", "fast_paths"
+    options = {key: getattr(args, key) for key in shared}
     predictor = Predictor(args.checkpoint, overrides=overrides, proposals_from=args.proposals_from, **options)
     wanted = dict(pictures=not args.no_pictures, show_anchors=args.show_anchors, crops=args.crops)
     predict(predictor, paths, args.output, resume=args.resume, **wanted)

@@ -100,6 +100,10 @@ class ModelSpec:
         return takes_stored_proposals(self.model)
 
     @property
+    def only_proposes(self) -> bool:
+        return "proposal_generator" in self.model and not self.model.get("roi_heads")
+
+    @property
     def max_detections(self) -> int:
         return max((node[key] for node, key in self._limits()), default=100)
 

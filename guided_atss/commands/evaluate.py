@@ -29,6 +29,7 @@ from ..engine.training_data import checked, open_dataset, without_repeats
 from ..evaluation.coco import format_results
 from ..evaluation.report import write_report
 from ..inference.predictor import load_runner
+from ..inference.tiles import check_tile
 from ..utils.console import logger
 from ..utils.errors import UserError
 
@@ -40,6 +41,7 @@ def evaluate(
     device: str = "auto",
     precision: str = "auto",
     fast_paths: FastPaths = "auto",
+    tile: int | None = None,
     output_dir: Path | None = None,
     as_json: bool = False,
     cfg: DictConfig | None = None,
@@ -48,6 +50,8 @@ def evaluate(
 
     The ``dataloader`` of a ``cfg`` gives the loader and the evaluator.
     """
+    if tile is not None:
+        check_tile(tile, checkpoint.spec)
     spec, dataset = checkpoint.spec, open_dataset(data)
     name = dataset.split_name(data.val_split)
     dataset = dataset.with_undivided_in(name) if data.val_split is None else dataset
@@ -56,6 +60,7 @@ def evaluate(
     records = without_repeats(_to_score(dataset, name, checkpoint.training, asked))
     spec.raise_detection_limit(records)
     detector = load_runner(checkpoint, device, precision, fast_paths=fast_paths)
+    detector.tile = tile
     logger.info(f"Scoring the split '{name}' on {detector.runtime}.")
     with ExitStack() as stack:
         folder = ReportFolder(output_dir) if output_dir and comm.is_main_process() else None

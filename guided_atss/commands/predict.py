@@ -1,6 +1,5 @@
 """``guided-atss predict``: decoding, detecting and drawing as one stream."""
 
-import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
@@ -27,6 +26,7 @@ from ..utils.signals import stop_when_ready
 from ..utils.text import printable
 
 SKIPPED = "skipped.csv"
+MUCH_SHRUNK = 4  # times, along a side
 
 
 def predict(
@@ -78,9 +78,11 @@ class _Run:
         self.predictor, self.folder, self.crops = predictor, folder, crops
         self.classes = predictor.reported_classes
         self.saver = PictureSaver(folder, pictures, show_anchors, self.classes)
+        spec = predictor.detector.spec
         settings = {
             "checkpoint": [file_stamp(path) for path in predictor.checkpoints],
-            "size or overrides": dataclasses.asdict(predictor.detector.spec),
+            "size or overrides": [spec.model, spec.size, spec.max_size, spec.test_proposals],
+            "tile": predictor.tile,
             "threshold": predictor.threshold,
             "classes": self.classes,
             "pictures": [pictures, show_anchors],
@@ -91,6 +93,7 @@ class _Run:
         self.skipped = Skipped()
         self.filming: _File | None = None
         self.at_limit = 0  # pictures in which the model reported all that it may
+        self.empty_and_shrunk = 0  # pictures with no detection, whose small objects the model could not have seen
         self.bar = progress_bar()
         self.task = self.bar.add_task("Detecting")
 
@@ -155,7 +158,7 @@ class _Run:
                 yield _Step(file)
 
     def _held_pixels(self, step: _Step) -> int:
-        return 0 if step.picture is None else step.picture.held_pixels
+        return 0 if step.picture is None else self.predictor.held_pixels(step.picture)
 
     def _prepare(self, step: _Step) -> _Step:
         if step.picture is not None:
@@ -175,8 +178,14 @@ class _Run:
                 self.saver.name_crops(step.file.source, step.rows)
             self.journal.add_rows(result.picture.place, step.rows)
             self.at_limit += result.at_limit
+            self.empty_and_shrunk += not step.rows and self._is_much_shrunk(result)
             self.bar.advance(self.task)
         return steps
+
+    def _is_much_shrunk(self, result: Result) -> bool:
+        height, width = result.detections.image_size
+        input_height, _ = self.predictor.detector.spec.preprocessor.input_size(height, width)
+        return not self.predictor.tile and height >= MUCH_SHRUNK * input_height
 
     def _draw(self, step: _Step) -> _Step:
         if step.result is not None and not step.file.undrawn:
@@ -230,16 +239,25 @@ class _Run:
             self.folder.remove([SKIPPED])
         if whole and self.crops:
             self._remove_earlier_crops(sources)
-        if self.at_limit:
-            logger.warning(
-                f"{self.at_limit:,} images reach the model's limit of {self.predictor.detector.spec.max_detections} "
-                "detections, so their counts may be too low. Raise it with an override (see docs/deployment.md)."
-            )
+        self._warn_of_missed_objects()
         logger.info(
             f"{detections:,} detections scoring {self.predictor.threshold:g} or more in {pictures:,} images or frames: "
             f"{self.folder.path / RESULTS}" + ("" if ended else ". Stopped early: add --resume to go on.")
         )
         return True
+
+    def _warn_of_missed_objects(self) -> None:
+        spec = self.predictor.detector.spec
+        if self.at_limit:
+            logger.warning(
+                f"{self.at_limit:,} images reach the model's limit of {spec.max_detections} detections, so their "
+                "counts may be too low. Raise it with an override (see docs/deployment.md)."
+            )
+        if self.empty_and_shrunk:
+            logger.warning(
+                f"{self.empty_and_shrunk:,} images with no detection were shrunk {MUCH_SHRUNK} times or more. "
+                f"If the objects in them are small, try --tile {2 * spec.size}."
+            )
 
     def _remove_earlier_crops(self, sources: Sequence[Source]) -> None:
         """Left among the new ones, they would pass for detections."""

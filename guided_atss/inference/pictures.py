@@ -67,10 +67,6 @@ class Picture:
         return 0
 
     @property
-    def held_pixels(self) -> int:
-        return 0 if isinstance(self.content, str) else self.area
-
-    @property
     def place(self) -> dict[str, Any]:
         """Those of ``file_name``, ``frame`` and ``time`` that it has."""
         seconds = None if self.time is None else round(self.time, 6)

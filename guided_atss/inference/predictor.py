@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from detectron2.structures import Instances
 
 from ..checkpoint.file import Checkpoint
 from ..config.allowlist import import_parts
@@ -22,6 +23,7 @@ from .result import Result
 from .runner import InferenceRunner
 from .sources import Skipped, list_sources, open_source
 from .streaming import budget, windows
+from .tiles import check_tile, detect_in_tiles
 
 
 def load_runner(
@@ -51,6 +53,7 @@ class Predictor:
         threshold: drop detections or proposals that score less. By default all stay, as in scoring.
         classes: report only the classes of these names.
         size: the shorter side to resize to, in place of the one that the model was trained at.
+        tile: also look at a large photo in overlapping tiles, whose shorter side has this many of its pixels.
         overrides: changes to the checkpoint's settings, as a dict or as ``key=value`` texts.
         precision: "auto", "bfloat16", "float16" or "float32".
         proposals_from: for Fast R-CNN, the checkpoint of the network that proposes its boxes.
@@ -71,6 +74,7 @@ class Predictor:
         threshold: float = 0.0,
         classes: Iterable[str] | None = None,
         size: int | None = None,
+        tile: int | None = None,
         overrides: Iterable[str] | Mapping[str, Any] = (),
         precision: str = "auto",
         proposals_from: str | Path | None = None,
@@ -84,12 +88,14 @@ class Predictor:
         if changes := _as_texts(overrides) + ([] if size is None else [f"data.size={size}"]):
             loaded.spec = loaded.spec.overridden(changes)
         self.classes, self.threshold = loaded.spec.classes, threshold
-        self._only_proposes = "proposal_generator" in loaded.spec.model and not loaded.spec.model.get("roi_heads")
-        possible = [PROPOSAL_CLASS] if self._only_proposes else self.classes
+        possible = [PROPOSAL_CLASS] if loaded.spec.only_proposes else self.classes
         self.reported_classes = possible if classes is None else _known_classes(classes, possible)
         self._is_reported = torch.tensor([name in self.reported_classes for name in possible])
         if loaded.spec.needs_proposals != (proposals_from is not None):
             raise UserError(f"{checkpoint}: give --proposals-from CHECKPOINT for Fast R-CNN, and for no other model.")
+        if tile is not None:
+            check_tile(tile, loaded.spec)
+        self.tile = tile
         self.checkpoints = [path for path in (checkpoint, proposals_from) if path is not None]
         self.detector = load_runner(loaded, device, precision, compile, fast_paths)
         self.proposer = None
@@ -123,10 +129,19 @@ class Predictor:
         """Decode and shrink one picture; safe on any thread."""
         picture, preprocessor = Picture.of(picture), self.detector.spec.preprocessor
         with budget.holding(picture.area):
-            return preprocessor(picture.rgb(preprocessor.pixel_rule)) | {"picture": picture}
+            rgb = picture.rgb(preprocessor.pixel_rule)
+            return ({"photo": rgb} if self.tile else preprocessor(rgb)) | {"picture": picture}
+
+    def held_pixels(self, picture: Picture) -> int:
+        """How many a prepared picture keeps in memory at full size."""
+        return picture.area if self.tile or not isinstance(picture.content, str) else 0
 
     def run(self, inputs: Sequence[Input], guidance: bool = False) -> list[Result]:
         """The results for prepared pictures, in their order."""
+        if self.tile:
+            if guidance:
+                raise UserError("Guided anchors are shown for a whole photo. Leave out --tile or --show-anchors.")
+            return [self._tiled_result(item, self.tile) for item in inputs]
         outputs = self._detect(inputs, guidance)
         return [self._result(output, item["picture"]) for item, output in zip(inputs, outputs, strict=True)]
 
@@ -146,7 +161,7 @@ class Predictor:
             except UserError as error:
                 return error
 
-        for window in windows(prepare, until_fault(), lambda picture: picture.held_pixels):
+        for window in windows(prepare, until_fault(), self.held_pixels):
             ready: list[Input] = []
             for item in window:
                 if isinstance(item, UserError):
@@ -168,11 +183,19 @@ class Predictor:
 
     def _result(self, output: dict[str, Any], picture: Picture) -> Result:
         found, key, spec = as_detections(output), found_key(output), self.detector.spec
-        confident = found.scores >= self.threshold
-        kept = confident & self._is_reported.to(confident.device)[found.pred_classes]
+        kept = (found.scores >= self.threshold) & self._is_reported.to(found.scores.device)[found.pred_classes]
         result = Result(output | {key: output[key][kept]}, picture, spec)
-        result.at_limit = not self._only_proposes and int(confident.sum()) >= spec.max_detections
+        result.at_limit = not spec.only_proposes and self._is_at_limit(found)
         return result
+
+    def _tiled_result(self, item: Input, tile: int) -> Result:
+        found, views = detect_in_tiles(self.detector, item["photo"], tile)
+        result = self._result({"instances": found}, item["picture"])
+        result.at_limit = any(self._is_at_limit(view.found) for view in views[1:] or views)
+        return result
+
+    def _is_at_limit(self, found: Instances) -> bool:
+        return int((found.scores >= self.threshold).sum()) >= self.detector.spec.max_detections
 
     def _add_proposals(self, inputs: list[Input], proposer: InferenceRunner) -> None:
         """The proposer sees the same pixels, and with no original size given answers in their coordinates."""

@@ -15,13 +15,14 @@ from torch import nn
 
 from ..checkpoint.spec import ModelSpec
 from ..data.inputs import Input
-from ..data.loader import read_batches
+from ..data.loader import prefetch, read_batches
 from ..data.mapper import Mapper
 from ..evaluation.coco import Evaluator
 from ..modeling.meta_arch.base import DetectorBase, group_by_padded_size
 from ..runtime.cuda_graphs import retried_without_graphs
 from ..runtime.device import Runtime, explaining_out_of_memory
 from ..utils.console import progress_bar
+from .tiles import detect_in_tiles
 
 MAX_BATCH = 16
 BATCH_PIXELS = {"cpu": 600_000, "cuda": 9_000_000}  # a CPU gains nothing from batches that outgrow its cache
@@ -35,6 +36,7 @@ class InferenceRunner:
     model: nn.Module
     spec: ModelSpec
     runtime: Runtime
+    tile: int | None = None  # ``outputs`` then looks at a large photo in tiles of this shorter side
 
     def __call__(self, inputs: Sequence[Input], guidance: bool = False) -> list[dict[str, Any]]:
         """Outputs for inputs that are on the device. The model must be in evaluation mode."""
@@ -61,6 +63,9 @@ class InferenceRunner:
     def outputs(self, records: Sequence[dict], guidance: bool = False) -> Iterator[tuple[dict, dict[str, Any]]]:
         """Each record with its output, in the order that batches best."""
         preprocessor = self.spec.preprocessor
+        if self.tile:
+            yield from self._tiled_outputs(records, self.tile)
+            return
         sizes = [preprocessor.input_size(record["height"], record["width"]) for record in records]
         batches = [[records[position] for position in batch] for batch in self.batches(sizes)]
         mapper = Mapper(preprocessor, max_proposals=self.spec.test_proposals)
@@ -69,6 +74,12 @@ class InferenceRunner:
             for batch, inputs in zip(batches, read_batches(batches, mapper, self.runtime.device), strict=True):
                 yield from zip(batch, self(inputs, guidance), strict=True)
                 bar.advance(task, len(batch))
+
+    def _tiled_outputs(self, records: Sequence[dict], tile: int) -> Iterator[tuple[dict, dict[str, Any]]]:
+        photos = prefetch(self.spec.preprocessor.read, (record["file_name"] for record in records), ahead=1)
+        with inference_context(self.model), progress_bar(comm.is_main_process()) as bar:
+            for record, photo in bar.track(zip(records, photos, strict=True), len(records), description="Detecting"):
+                yield record, {"instances": detect_in_tiles(self, photo, tile)[0]}
 
     def score(
         self, records: Sequence[dict], category_ids: Sequence | None = None, output_dir: Path | None = None
