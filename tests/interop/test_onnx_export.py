@@ -1,11 +1,13 @@
 import json
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -28,7 +30,7 @@ MODELS = {
     "retinanet": (guided("retinanet"), SHALLOW, "model.input_format=BGR"),
     "ga_retinanet": (guided("ga_retinanet"), SHALLOW),
     "ga_faster_rcnn": (guided("ga_faster_rcnn"),),
-    "guided_atss": (GUIDED_ATSS, SHALLOW, "backbone=test_vit", "model.backbone.bottom_up.stride=32"),
+    "guided_atss": (GUIDED_ATSS, SHALLOW, "backbone=test_vit", "model.backbone.bottom_up.stride=8"),
 }
 
 
@@ -46,7 +48,8 @@ def assert_same(ours, theirs):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_file_of_standard_operators_matches_pytorch(name, tmp_path):
+def test_a_file_of_standard_operators_matches_pytorch(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(timm, "create_model", partial(timm.create_model, depth=1))  # a ViT of one block
     detector, path = TensorDetector(tiny_model(*MODELS[name], lively=True)), tmp_path / "model.onnx"
     Checkpoint(tiny_spec(*MODELS[name]), detector.model.state_dict()).save(tmp_path / "model.pth")
     main(["export", str(tmp_path / "model.pth"), str(path)])
