@@ -26,6 +26,7 @@ MAX_PIXELS = 150_000_000
 ImageSource = str | Path | bytes | BinaryIO | Image.Image
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "PPM", "GIF", "AVIF", "HEIF", "JPEG2000")
+_STRIP_PIXELS = 2_100_000  # Pillow makes an array by way of two more copies, so a large photo goes in strips
 _END_OF_JPEG = b"\xff\xd9"
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -142,7 +143,15 @@ def _to_rgb(image: Image.Image, pixel_rule: str) -> Image.Image:
 
 
 def _upright(image: Image.Image, orientation: int) -> np.ndarray:
-    return np.array(image if orientation == 1 else image.transpose(_TO_UPRIGHT[orientation]))
+    if orientation != 1:
+        image = image.transpose(_TO_UPRIGHT[orientation])
+    width, height = image.size
+    if width * height <= _STRIP_PIXELS:
+        return np.array(image)
+    pixels, rows = np.empty((height, width, 3), np.uint8), max(1, _STRIP_PIXELS // width)
+    for top in range(0, height, rows):
+        pixels[top : top + rows] = image.crop((0, top, width, min(top + rows, height)))
+    return pixels
 
 
 def _orientation(image: Image.Image) -> int:

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
+from ..utils.allocator import release_freed_memory
 from .runner import MAX_BATCH
 
 Item = TypeVar("Item")
@@ -64,6 +65,8 @@ class PixelBudget:
             self._changed.wait_for(lambda: not self._in_use or self._in_use + pixels <= WORKING_PIXELS)
             self._in_use += pixels
         try:
+            if pixels > WORKING_PIXELS / 8:  # or every thread would keep room for a photo of this size
+                release_freed_memory()
             yield
         finally:
             with self._changed:

@@ -53,6 +53,11 @@ def test_every_mode_becomes_writable_rgb(tmp_path, mode, value, suffix, expected
     assert (pixels == expected).all()
 
 
+def test_a_large_photo_is_copied_whole(monkeypatch):
+    monkeypatch.setattr(images, "_STRIP_PIXELS", 7 * 60)
+    np.testing.assert_array_equal(read_image(Image.fromarray(NOISE)), NOISE)
+
+
 def test_16_bit_colour(tmp_path):
     cv2.imwrite(path := str(tmp_path / "a.png"), NOISE[..., ::-1].astype(np.uint16) * 257)
     np.testing.assert_array_equal(read_image(path), NOISE)
