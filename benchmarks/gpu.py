@@ -2,7 +2,7 @@
 """All that needs a GPU, within a time limit: the fast paths' trial, speed beside MMDetection, a training and the tests.
 
 The most important tasks come first, and each result is in OUTPUT/results.jsonl as soon as it is known. A second call
-with the same folder goes on with the tasks that had no time. See docs/speed.md.
+with the same folder goes on with the tasks that had no time or failed. See docs/speed.md.
 """
 
 import argparse
@@ -88,7 +88,7 @@ def tasks_in_order(args: argparse.Namespace, run_folder: Path) -> list[Task]:
     train = [*python, "train_net.py", "--config-file", args.config, "--data", args.data]
     train += [f"train.output_dir={run_folder}", *args.overrides]
     return [
-        Task("doctor", [*python, "-m", "guided_atss", "doctor", "--json"], limit=180),
+        Task("doctor", [*python, "-m", "guided_atss", "doctor", "--json"], limit=400),
         *rows(["atss"], ["default"], ["amp+channels-last"]),
         Task("training", train, limit=150, result=run_folder / "scores.json"),
         Task("tests of the fast paths", [*pytest, "tests/gpu", "-k", "not resume and not doctor"], limit=60),
@@ -119,7 +119,8 @@ def main() -> None:
     deadline, results = time.monotonic() + args.seconds, args.output / "results.jsonl"
     os.environ["PYTHONPATH"] = os.pathsep.join(map(str, [ROOT, ROOT / "tests", os.environ.get("PYTHONPATH", ROOT)]))
     args.output.mkdir(parents=True, exist_ok=True)
-    done = {json.loads(line)["task"] for line in results.read_text().splitlines()} if results.exists() else set()
+    earlier = map(json.loads, results.read_text().splitlines() if results.exists() else [])
+    done = {row["task"] for row in earlier if "error" not in row}
     with tempfile.TemporaryDirectory() as folder:
         tasks = tasks_in_order(args, Path(folder, "run"))
         tasks = [task for task in tasks if task.name not in done and re.search(args.only, task.name)]

@@ -94,6 +94,7 @@ def _try_compiling(model: DetectorBase, batch: Batch, options: dict[str, Any]) -
         require_close(found_gradients, gradients, GRADIENT_TOLERANCE, floor=1)
     except Exception as error:
         for module, attributes in plain.items():
-            module.__dict__ = attributes
+            vars(module).clear()
+            vars(module).update(attributes)
         reason = str(error).strip().partition("\n")[0]
         logger.warning(f"The compiled model is off: {reason}. Going on without it.")

@@ -9,7 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -21,16 +21,16 @@ from ..modeling.structures import GroundTruth
 from ..utils.console import logger
 from .comparing import NEGLIGIBLE, Mismatch, probe, require_close, tensors_in, tolerance, unchanged
 from .device import Runtime
-from .graph import Graph, NotRecordable, Recorder
+from .graph import Graph
+from .recorder import NotRecordable, Recorder, Result
 from .settings_watch import SettingsWatch
 
 MAX_GRAPHS = 32  # for training, and as many for inference; further shapes run without one
 MAX_IDLE_CALLS = 1000  # a graph unused for longer gives way, as when the image size grows
 CHECK_PERIOD = 500  # replays of a graph between checks, for a part that follows the step number or the like
-SIZE_STEP = 128
+MAX_SIZE_STEP = 128
 MIN_OBJECT_SLOTS = 32
-
-Result = TypeVar("Result")
+PEAK_OVER_ACTIVATIONS = 1.4  # a step's peak, over what its forward pass keeps for the backward pass
 
 
 class Key(NamedTuple):
@@ -51,6 +51,7 @@ class GraphRunner:
         self.sides = padded_size(*sides, model.size_divisibility)
         self.recorder: Recorder | None = None
         self.calls = 0
+        self.largest = 0, 0  # the pixels of the largest batch so far, and the bytes of its activations
         self.last_seen: dict[Key, int] = {}
         self.replays: Counter[Key] = Counter()
         self.watch = SettingsWatch(model)
@@ -83,9 +84,12 @@ class GraphRunner:
     def _run(self, batch: Batch) -> DenseOutput:
         shapes = tuple((tensor.shape, tensor.dtype) for tensor in tensors_in(batch))
         key = Key(self.model.training, shapes, self.watch.stamp())
+        if key not in self.last_seen:
+            self.watch = SettingsWatch(self.model)  # the model may have new parts
+            key = key._replace(settings=self.watch.stamp())
+        if key not in self.graphs and not self._has_room(batch):
+            raise NotRecordable("they need twice the memory of a step")
         if key not in self.graphs and key in self.last_seen and self._has_slot(key):
-            if not self._has_room():
-                raise NotRecordable("they need twice the memory of a step")
             self.graphs[key], self.replays[key] = self._record(batch), 0
         self.last_seen[key] = self.calls = self.calls + 1
         if key not in self.graphs:
@@ -96,10 +100,11 @@ class GraphRunner:
         return self.graphs[key](batch)
 
     def _eager(self, batch: Batch) -> DenseOutput:
-        """Each process records at its own time, so a collective in the rehearsals would leave the others behind."""
-        before = _collectives()
+        collectives, allocated = _collectives(), torch.cuda.memory_allocated(self.runtime.device)
         output = self.model.dense(batch)
-        if _collectives() != before:
+        if self.model.training and batch.images.numel() >= self.largest[0]:
+            self.largest = batch.images.numel(), torch.cuda.memory_allocated(self.runtime.device) - allocated
+        if _collectives() != collectives:  # each process records at its own time, and would leave the others behind
             self.drop("a part of the model, such as SyncBN, talks to the other processes")
         return output
 
@@ -112,11 +117,14 @@ class GraphRunner:
             del self.graphs[oldest]
         return oldest not in self.graphs
 
-    def _has_room(self) -> bool:
+    def _has_room(self, batch: Batch) -> bool:
         """The graphs keep their activations while a step of a new shape needs its own."""
-        device = self.runtime.device
-        available = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-        return bool(self.graphs) or 2 * torch.cuda.max_memory_allocated(device) <= available
+        device, (pixels, activations) = self.runtime.device, self.largest
+        if not (self.model.training and pixels):
+            return True  # running out in a forward pass costs only its repeat
+        peak = PEAK_OVER_ACTIVATIONS * activations * max(1, batch.images.numel() / pixels)
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return 2 * peak <= torch.cuda.mem_get_info(device)[0] + cached
 
     def _record(self, batch: Batch) -> Graph:
         """With another batch and other weights, so that the check shows whatever the graph has baked in."""
@@ -133,16 +141,17 @@ class GraphRunner:
 
     def _bucketed(self, batch: Batch, gt: GroundTruth) -> Batch:
         """Pad to one of a few sizes and to 32, 128, 512... objects. Nothing is ever cut."""
-        step = math.lcm(SIZE_STEP, self.model.size_divisibility)
-        below, right = (
-            min(side for side in (own + -own % step, *self.sides) if side >= own) - own
-            for own in batch.images.shape[2:]
-        )
+        below, right = (self._bucket(side) - side for side in batch.images.shape[2:])
         slots, used = MIN_OBJECT_SLOTS, gt.valid.shape[1]
         while slots < used:
             slots *= 4
         gt = GroundTruth(*(F.pad(field, (0, 0) * (field.dim() - 2) + (0, slots - used)) for field in gt))
         return Batch(F.pad(batch.images, (0, right, 0, below)), batch.image_sizes, gt)
+
+    def _bucket(self, side: int) -> int:
+        step = min(MAX_SIZE_STEP, 2 ** (side.bit_length() - 3))  # at most a quarter of the side
+        rounded = side + -side % math.lcm(step, self.model.size_divisibility)
+        return min(bucket for bucket in (rounded, *self.sides) if bucket >= side)
 
 
 def _collectives() -> int:

@@ -1,10 +1,9 @@
 """One shape of batch through a model's fixed-shape part, as CUDA graphs of its forward and backward pass."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from detectron2.modeling import ResNet
@@ -16,56 +15,10 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from ..modeling.dense.stage import DenseOutput
 from ..modeling.meta_arch.base import Batch, DetectorBase
 from .comparing import tensors_in
+from .recorder import Recorder, Result
 
-Result = TypeVar("Result")
 Cuts = dict[Tensor, Tensor]  # from a new leaf to the result that it stands for
 _FROM_AUTOGRAD = object()
-
-
-class NotRecordable(Exception):
-    """The model waits for the device, which no graph can."""
-
-
-class Recorder:
-    """What one model's graphs share, as only one runs at a time: a memory pool, and room for the gradients."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.pool, self.stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
-        self.gradients: dict[Tensor, Tensor] = {}
-
-    def rehearse(self, work: Callable[[], object]) -> None:
-        """Libraries set themselves up in the first run. The second finds what would break a capture, and the GPU."""
-        self.stream.wait_stream(torch.cuda.current_stream(self.device))
-        try:
-            with torch.cuda.stream(self.stream):
-                work()
-                with _refusing_waits():
-                    work()
-        finally:
-            torch.cuda.current_stream(self.device).wait_stream(self.stream)
-
-    def record(self, work: Callable[[], Result]) -> tuple[Result, Callable[[], None]]:
-        """The tensors that ``work`` returns, and a function that fills them."""
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):  # loaders go on
-            result = work()
-        return result, graph.replay
-
-
-@contextmanager
-def _refusing_waits() -> Iterator[None]:
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode")
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    except RuntimeError as error:
-        if "synchronizing CUDA operation" in str(error):
-            raise NotRecordable("a part of the model reads values on the host") from error
-        raise
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
 
 
 class _Dense(nn.Module):

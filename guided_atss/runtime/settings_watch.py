@@ -13,7 +13,10 @@ class SettingsWatch:
     """Its ``stamp`` changes when a hook or a part sets a threshold, counts steps, swaps a part or freezes a layer."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.attributes = [attribute for module in model.modules() for attribute in _attributes(module)]
+        self.attributes: list[tuple[dict[str, Any], str]] = []
+        self.attributes += [attribute for module in model.modules() for attribute in _attributes(module)]
+        self.attributes += [(module._modules, name) for module in model.modules() for name in module._modules]
+        self.attributes += [(module._parameters, name) for module in model.modules() for name in module._parameters]
         self.weights = list(model.parameters())
 
     def stamp(self) -> int:

@@ -36,6 +36,7 @@ class Trial:
     )  # levels and channels on which each kernel is checked: odd ones, and a real head's
     repeats: int = 3  # of each check, since a race need not show at once
     image_size: tuple[int, int] = (640, 896)
+    graphs_image_size: tuple[int, int] = (256, 384)  # graphs save only launches, which a large image would hide
     overrides: Sequence[str] = ()
     timed_steps: int = 9
 
@@ -66,12 +67,13 @@ class Trial:
             for levels, channels in [*self.pyramids] * self.repeats:
                 CHECKS[name](runtime, levels, channels)
         model.train(name != "nms")
-        return self._step_time(chosen, model, runtime) / self._step_time([*chosen, name], model, runtime)
+        size = self.graphs_image_size if name == "graphs" else self.image_size
+        return self._step_time(chosen, model, runtime, size) / self._step_time([*chosen, name], model, runtime, size)
 
-    def _step_time(self, paths: list[str], model: DetectorBase, runtime: Runtime) -> float:
+    def _step_time(self, paths: list[str], model: DetectorBase, runtime: Runtime, size: tuple[int, int]) -> float:
         runtime = Runtime(runtime.device, runtime.dtype, frozenset(paths) & frozenset(KERNELS))
-        model.runner = runner = GraphRunner(model, runtime, self.image_size) if "graphs" in paths else None
-        inputs, times = [self._random_input(runtime.device) for _ in range(2)], []
+        model.runner = runner = GraphRunner(model, runtime, size) if "graphs" in paths else None
+        inputs, times = [_random_input(size, runtime.device) for _ in range(2)], []
         for _ in range(2 + self.timed_steps):  # the second step records and checks the graph
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             start.record()
@@ -87,11 +89,12 @@ class Trial:
             raise Mismatch(runner.refused["training"])
         return statistics.median(times[2:])
 
-    def _random_input(self, device: torch.device) -> dict:
-        size, corners = self.image_size, torch.rand(8, 2) * min(self.image_size) / 2
-        boxes = Boxes(torch.cat([corners, corners + 8 + corners.flip(0) * 0.8], 1))
-        instances = Instances(size, gt_boxes=boxes, gt_classes=torch.arange(8))
-        return {"image": torch.randint(256, (3, *size), dtype=torch.uint8).to(device), "instances": instances}
+
+def _random_input(size: tuple[int, int], device: torch.device) -> dict:
+    corners = torch.rand(8, 2) * min(size) / 2
+    boxes = Boxes(torch.cat([corners, corners + 8 + corners.flip(0) * 0.8], 1))
+    instances = Instances(size, gt_boxes=boxes, gt_classes=torch.arange(8))
+    return {"image": torch.randint(256, (3, *size), dtype=torch.uint8).to(device), "instances": instances}
 
 
 if __name__ == "__main__":

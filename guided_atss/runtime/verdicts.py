@@ -20,7 +20,7 @@ from .device import Runtime
 from .machine import describe_gpu, expose_tools, missing_tools, versions
 
 TRIAL_COMMAND = [sys.executable, "-m", "guided_atss.runtime.trial"]
-GPU_FULL = re.compile("out of memory|twice the memory")
+GPU_BUSY = re.compile("out of memory|twice the memory|ALLOC_FAILED|busy or unavailable")
 TIME_LIMIT = 240  # seconds for one child process
 
 
@@ -50,8 +50,8 @@ def verdicts_for(runtime: Runtime, afresh: bool = False) -> dict[str, Verdict]:
             return verdicts
         logger.info(f"Trying the fast paths on {runtime}. The verdict is kept, so this happens once.")
         verdicts = _run_trial(runtime)
-        if not any(GPU_FULL.search(str(verdict)) for verdict in verdicts.values()):
-            try:  # a GPU that is full now may be free next time
+        if not any(GPU_BUSY.search(str(verdict)) for verdict in verdicts.values()):
+            try:  # a GPU that is busy now may be free next time
                 write_verdicts(path, verdicts)
             except OSError as error:
                 logger.warning(f"The verdict is not kept ({error}). Set XDG_CACHE_HOME to a writable folder.")

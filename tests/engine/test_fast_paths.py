@@ -41,7 +41,7 @@ def test_buckets_are_few_and_drop_nothing():
         assert padded.gt.valid.sum() == objects
         assert padded.images.sum() == batch.images.sum()
         shapes.add((*padded.images.shape[2:], padded.gt.valid.shape[1]))
-    assert shapes == {(224, 224, 32), (224, 256, 128), (224, 352, 128), (224, 352, 512)}
+    assert shapes == {(224, 224, 32), (224, 256, 128), (224, 320, 128), (224, 320, 512), (224, 352, 512)}
 
 
 def test_a_new_image_size_or_object_count_does_not_recompile():

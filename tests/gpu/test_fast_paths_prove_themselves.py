@@ -187,9 +187,12 @@ def test_a_setting_that_a_hook_changes_takes_effect(warned):
     def change(number, model):
         if number == 2:
             model.assigner.topk = 2
+        if number == 5:
+            model.head.cls_tower = torch.nn.Identity()
 
     model = tiny_model(ATSS, *SHALLOW)
-    assert_plain_results(model, train(model, ["graphs"], before_step=change)[1], before_step=change)
+    options = dict(before_step=change, steps=6)
+    assert_plain_results(model, train(model, ["graphs"], **options)[1], **options)
     assert not warned
 
 
@@ -215,12 +218,31 @@ def test_a_part_with_a_collective_gets_no_graph(warned):
     assert not trained.runner.graphs and ["other processes" in line for line in warned] == [True]
 
 
-def test_a_part_that_reads_on_the_host_is_never_captured(warned):
+def fail_in_capture(x):
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+
+@pytest.mark.parametrize(
+    ("misdeed", "reason"),
+    [
+        (lambda x: bool(x.sum() > 0), "on the host"),
+        (lambda x: x[x > 0], "on the host"),
+        (lambda x: torch.tensor([1.0], device=x.device), "on the host"),
+        (lambda x: torch.ones(2).to(x.device, non_blocking=True), "on the host"),
+        (fail_in_capture, "recording failed"),
+    ],
+    ids=["item", "mask", "tensor", "copy", "capture"],
+)
+def test_a_part_that_cannot_be_captured_leaves_the_plain_path(misdeed, reason, warned):
+    def hook(module, inputs):
+        misdeed(inputs[0])
+
     model = tiny_model(ATSS, *SHALLOW)
-    model.backbone.register_forward_pre_hook(lambda module, inputs: print(end="") if inputs[0].sum() > 0 else None)
-    trained, results = train(model, ["graphs"])
-    assert not trained.runner.graphs and ["reads values on the host" in line for line in warned] == [True]
-    assert_plain_results(model, results)
+    model.backbone.register_forward_pre_hook(hook)
+    trained, results = train(model, ["graphs"], steps=2)
+    assert not trained.runner.graphs and [reason in line for line in warned] == [True]
+    assert_plain_results(model, results, steps=2)
 
 
 @pytest.mark.parametrize("where", ["recording", "a new shape", "the backward pass"])
@@ -242,12 +264,24 @@ def test_running_out_of_memory_drops_the_graphs_and_repeats_the_step(where, warn
     assert_plain_results(model, results, steps=4)
 
 
-def test_no_graph_is_recorded_without_room_for_two_steps(pretend, warned):
-    def shrink(number, model):
-        if number == 0:
-            torch.cuda.reset_peak_memory_stats()
-        if number == 1:
-            pretend.memory = int(1.9 * torch.cuda.max_memory_allocated())
+def test_graphs_give_way_before_a_larger_size_that_fits_only_once(pretend, warned):
+    # Narrower, PyTorch 2.10's CPU kernel for a strided 1x1 convolution would corrupt the heap at this size.
+    model = tiny_model(GUIDED_ATSS, *SHALLOW, "model.backbone.bottom_up.width=16")
+    runtime = Runtime.place(model, "cuda", "float32")
+    accelerate(model, runtime, (256, 384), ["graphs"])
+    for size in SIDES, SIDES:
+        sum(model([random_input(*size)]).values()).backward()
+    assert model.runner.graphs
+    pretend.memory = torch.cuda.memory_allocated() + 16 * 2 * model.runner.largest[1]
+    sum(model([random_input(256, 384)]).values()).backward()
+    assert not model.runner.graphs and ["twice the memory" in line for line in warned] == [True]
 
-    trained, _ = train(tiny_model(GUIDED_ATSS, *SHALLOW), ["graphs"], before_step=shrink)
-    assert not trained.runner.graphs and ["twice the memory" in line for line in warned] == [True]
+
+def test_the_default_model_gets_graphs_for_training_and_inference(warned):
+    trained, _ = train(
+        tiny_model("quick/default", "model.selector.candidates=4"), ["graphs", "nms", "adaption"], steps=2
+    )
+    runner = InferenceRunner(trained.eval(), None, trained.runner.runtime)
+    for _ in range(2):
+        runner([random_input(32, 32)])
+    assert [key.training for key in trained.runner.graphs] == [True, False] and not warned

@@ -22,7 +22,6 @@ class State:
     clock = 0  # launches so far
     counts = None
     capture = None  # the kernels of the graph that is being recorded
-    waits_raise = False
 
     def launch(self, what, count=1):
         if self.capture is None:
@@ -33,8 +32,6 @@ class State:
     def wait(self, what):
         if self.capture is not None:
             raise SystemExit(f"{what} waits during graph capture, which would leave a real device unusable")
-        if self.waits_raise:
-            raise RuntimeError(f"called a synchronizing CUDA operation ({what})")
         if self.counts is not None:
             self.counts.waits[_place(), what] += 1
 

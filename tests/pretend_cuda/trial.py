@@ -8,7 +8,14 @@ from guided_atss.runtime.trial import Trial
 
 TINY_MODEL = ["model.backbone.bottom_up.depth=18", "model.backbone.bottom_up.width=8", "model.backbone.out_channels=16"]
 TINY_MODEL += ["model.head.depth=1", "model.head.norm_groups=2", "model.selector.candidates=10"]
-SMALL = Trial(pyramids=[([(5, 3), (1, 1)], 16)], repeats=1, image_size=(32, 32), overrides=TINY_MODEL, timed_steps=1)
+SMALL = Trial(
+    pyramids=[([(5, 3), (1, 1)], 16)],
+    repeats=1,
+    image_size=(32, 32),
+    graphs_image_size=(32, 32),
+    overrides=TINY_MODEL,
+    timed_steps=1,
+)
 
 
 def install():
