@@ -11,8 +11,7 @@ from guided_atss.checkpoint.spec import ModelSpec
 from guided_atss.config.settings import DataSettings
 from guided_atss.engine.solver import build_optimizer
 from guided_atss.engine.step import Step
-from guided_atss.inference.predictor import load_runner
-from guided_atss.inference.runner import InferenceRunner
+from guided_atss.inference.runner import InferenceRunner, load_runner
 from guided_atss.runtime.acceleration import accelerate, choose_fast_paths
 from guided_atss.runtime.device import Runtime
 from guided_atss.utils.allocator import keep_freed_memory

@@ -28,7 +28,7 @@ from ..engine.run_folder import RunFolder
 from ..engine.training_data import checked, open_dataset, without_repeats
 from ..evaluation.coco import format_results
 from ..evaluation.report import write_report
-from ..inference.predictor import load_runner
+from ..inference.runner import load_runner
 from ..inference.tiles import check_tile
 from ..utils.console import logger
 from ..utils.errors import UserError

@@ -6,7 +6,7 @@ from ..checkpoint.file import Checkpoint
 from ..config.settings import DataSettings
 from ..data.proposals import is_proposal_file, proposal_file, write_proposals
 from ..engine.training_data import checked, open_dataset
-from ..inference.predictor import load_runner
+from ..inference.runner import load_runner
 from ..utils.console import logger
 from ..utils.outputs import OutputFolder
 

@@ -15,30 +15,13 @@ from ..config.allowlist import import_parts
 from ..config.settings import FastPaths
 from ..data.inputs import Input, to_device
 from ..evaluation.objects import PROPOSAL_CLASS, as_detections, found_key
-from ..runtime.acceleration import accelerate, choose_fast_paths, fuse_for_inference
-from ..runtime.device import Runtime
 from ..utils.errors import UserError, did_you_mean
 from .pictures import Picture, PictureLike, camera_pictures
 from .result import Result
-from .runner import InferenceRunner
+from .runner import InferenceRunner, load_runner
 from .sources import Skipped, list_sources, open_source
 from .streaming import budget, windows
 from .tiles import check_tile, detect_in_tiles
-
-
-def load_runner(
-    checkpoint: Checkpoint,
-    device: str | torch.device = "auto",
-    precision: str = "auto",
-    compiled: bool = False,
-    fast_paths: FastPaths = "auto",
-) -> InferenceRunner:
-    """For inference only; ``Checkpoint.build`` gives a model that can still train."""
-    model = checkpoint.build()
-    runtime, spec = Runtime.place(model, device, precision), checkpoint.spec
-    fuse_for_inference(model, runtime.dtype)
-    accelerate(model, runtime, (spec.size, spec.max_size), choose_fast_paths(runtime, fast_paths), compiled)
-    return InferenceRunner(model, spec, runtime)
 
 
 def check_threshold(threshold: float) -> None:
