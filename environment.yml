@@ -1,5 +1,5 @@
 # The dependencies from conda-forge. `make env` adds the lines marked "#gpu" where it finds an NVIDIA driver.
-# `make test-lowest` tries the lower bounds, here and in setup.cfg.
+# `make test-lowest` tries the lower bounds, here and in setup.cfg, whose other packages come from pip.
 name: guided-atss
 channels:
   - conda-forge
