@@ -150,7 +150,7 @@ def _upright(image: Image.Image, orientation: int) -> np.ndarray:
         return np.array(image)
     pixels, rows = np.empty((height, width, 3), np.uint8), max(1, _STRIP_PIXELS // width)
     for top in range(0, height, rows):
-        pixels[top : top + rows] = image.crop((0, top, width, min(top + rows, height)))
+        pixels[top : top + rows] = np.asarray(image.crop((0, top, width, min(top + rows, height))))
     return pixels
 
 

@@ -13,12 +13,15 @@ from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 from torch import nn
 
+from ..checkpoint.file import Checkpoint
 from ..checkpoint.spec import ModelSpec
+from ..config.settings import FastPaths
 from ..data.inputs import Input
 from ..data.loader import prefetch, read_batches
 from ..data.mapper import Mapper
 from ..evaluation.coco import Evaluator
 from ..modeling.meta_arch.base import DetectorBase, group_by_padded_size
+from ..runtime.acceleration import accelerate, choose_fast_paths, fuse_for_inference
 from ..runtime.cuda_graphs import retried_without_graphs
 from ..runtime.device import Runtime, explaining_out_of_memory
 from ..utils.console import progress_bar
@@ -108,3 +111,18 @@ class InferenceRunner:
             for inputs in read_batches(batches, mapper, device):
                 totals.append(sum(self.model(inputs).values()))
         return torch.stack(totals).mean().item()
+
+
+def load_runner(
+    checkpoint: Checkpoint,
+    device: str | torch.device = "auto",
+    precision: str = "auto",
+    compiled: bool = False,
+    fast_paths: FastPaths = "auto",
+) -> InferenceRunner:
+    """For inference only; ``Checkpoint.build`` gives a model that can still train."""
+    model = checkpoint.build()
+    runtime, spec = Runtime.place(model, device, precision), checkpoint.spec
+    fuse_for_inference(model, runtime.dtype)
+    accelerate(model, runtime, (spec.size, spec.max_size), choose_fast_paths(runtime, fast_paths), compiled)
+    return InferenceRunner(model, spec, runtime)
