@@ -6,13 +6,14 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from typing import Any
 
+import detectron2
 import torch
 
 from ..runtime.device import Runtime, fastest_dtype
 from ..runtime.machine import describe_gpu, driver_version, expose_tools, missing_tools, versions
 from ..runtime.verdicts import Verdict, verdicts_for
 
-PACKAGES = "guided_atss", "torch", "torchvision", "detectron2", "triton", "timm", "numpy", "pillow", "hotcoco"
+PACKAGES = "guided_atss", "torch", "torchvision", "triton", "timm", "numpy", "pillow", "hotcoco"
 TESTED_TORCH = "2.10"
 
 
@@ -34,7 +35,7 @@ def examine() -> dict[str, Any]:
     cpu = torch.device("cpu")
     return {
         "system": platform.platform(),
-        "versions": {"python": platform.python_version()} | versions(*PACKAGES),
+        "versions": {"python": platform.python_version(), "detectron2": detectron2.__version__} | versions(*PACKAGES),
         "cpu": {
             "instructions": torch.backends.cpu.get_cpu_capability(),
             "threads": torch.get_num_threads(),
