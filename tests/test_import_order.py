@@ -1,8 +1,9 @@
-"""Imports run one way, in the order of the table in docs/architecture.md."""
+"""Rules for the package as a whole. Imports run one way, in the order of the table in docs/architecture.md."""
 
 import ast
 import importlib.util
 import re
+import runpy
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -41,3 +42,18 @@ def test_no_package_imports_one_above_it():
 def test_every_package_is_installed():
     packages = {".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("guided_atss/**/__init__.py")}
     assert packages <= set((ROOT / "setup.cfg").read_text().split())
+
+
+def test_only_commands_change_the_allocator():
+    """Its settings would outlive a ``Predictor`` or a ``Trainer`` in the user's program."""
+    paths = [
+        path for path in ROOT.glob("guided_atss/**/*.py") if re.search("keep_freed_memory|mallopt", path.read_text())
+    ]
+    assert {path.name for path in paths if path.parent.name != "commands"} == {"allocator.py", "cli.py"}
+
+
+def test_every_dependency_has_a_lower_bound():
+    tool = runpy.run_path(str(ROOT / "tools/lowest_bounds.py"))
+    pinned = dict(line.partition(";")[0].strip().split("==") for line in tool["pip_requirements"]())
+    assert int(pinned["hotcoco"].partition(".")[0]) >= 1  # 0.5 scores perfect boxes at 20.8
+    assert not any(">" in line for line in tool["conda_environment"]())

@@ -95,7 +95,7 @@ def contents(folder):
 
 
 def test_rows_are_those_of_the_predictor_for_each_file_alone(atss):
-    for number in range(40):  # more than one window, of two canvases
+    for number in range(40):  # more than one window, of two padded sizes
         photo(f"in/{number:02}.png", number, (48, 72) if number % 3 else (90, 50))
     found, predictor = run(atss, "in", "--no-pictures"), Predictor(atss, device="cpu", precision="float32")
     assert written() == [] and len(found) == 4 * 40
@@ -397,6 +397,11 @@ def test_check_draws_its_sheet_outside_the_data(scenes, capsys, monkeypatch):
     assert json.loads(printed.out)["classes"] and "output/contact_sheet.jpg" in printed.err
     assert Path("output/contact_sheet.jpg").is_file()
     monkeypatch.setattr("tempfile.tempdir", os.getcwd())
+    Path("output/contact_sheet.jpg").write_text("mine")
+    main(["check", "data"])
+    assert (
+        Path(capsys.readouterr().err.split()[-1]).is_file() and Path("output/contact_sheet.jpg").read_text() == "mine"
+    )
     monkeypatch.chdir("data")
     main(["check", "."])
     assert Path(capsys.readouterr().err.split()[-1]).is_file() and not Path("output").exists()

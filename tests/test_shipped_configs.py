@@ -100,7 +100,7 @@ def flat_model(name):
         ("retinanet_1_anchor", "retinanet_group_norm", "head.norm_groups"),
         ("retinanet_group_norm", "retinanet_giou", ("criterion.", "coder.stds")),
         ("retinanet_giou", "retinanet_in_box", "assigner.inside_only"),
-        ("retinanet_in_box", "retinanet_centerness", ("head.centerness", "criterion.box_weighting")),
+        ("retinanet_in_box", "retinanet_centerness", "head.centerness"),
         ("retinanet_centerness", "retinanet_improved", "head.level_scales"),
         ("retinanet_improved", ATSS, "assigner."),
         ("ssc_box", ATSS, "assigner."),

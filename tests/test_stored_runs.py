@@ -60,11 +60,32 @@ def test_format_1s_overrides_still_apply():
     assert model.head.adaption == {"_target_": "guided_atss.modeling.FeatureAdaption", "channels": 256}
     model = load_config(GUIDED_ATSS, ["model.head.adaption=false", "model.criterion.gamma=1.5"]).model
     assert (model.head.adaption, model.criterion.class_loss.gamma) == (None, 1.5)
-    criterion = load_config(ATSS, ["model.criterion.class_loss=quality", "model.head.centerness=false"]).model.criterion
-    assert (criterion.class_loss._target_, criterion.box_weighting) == (
-        "guided_atss.modeling.QualityFocalLoss",
-        "quality",
-    )
+    criterion = load_config(guided("ga_retinanet"), ["model.criterion.box_loss=smooth_l1"]).model.criterion
+    assert criterion.box_loss == {"_target_": "guided_atss.modeling.SmoothL1Loss", "beta": 0.04}
+    overrides = ["model.criterion.class_loss.gamma=1.5", "model.criterion.class_loss=quality"]
+    criterion = load_config(ATSS, [*overrides, "model.criterion.normalizer=quality"]).model.criterion
+    assert criterion.class_loss == {"_target_": "guided_atss.modeling.QualityFocalLoss", "gamma": 1.5}
+    assert criterion.normalizer == "quality"
+    with pytest.raises(UserError, match=r"Also give model\.head\.adaption=true"):
+        load_config(ATSS, ["model.head.aligned_adaption=true"])
+
+
+@pytest.mark.parametrize(
+    ("name", "override", "weighting"),
+    [
+        (guided("retinanet"), "centerness=true", "centerness"),
+        ("quick/atss_quality_R_18", "centerness=true", "centerness"),
+        ("quick/atss_quality_R_18", "centerness=false", "quality"),
+        (ATSS, "centerness=false", "uniform"),
+    ],
+)
+def test_the_box_weighting_follows_the_head_and_the_class_loss(name, override, weighting):
+    model, losses = tiny_model(name, f"model.head.{override}", lively=True), {}
+    unstated = model([random_input()])["loss_box_reg"]
+    for stated in {"uniform", "quality", weighting}:
+        model.criterion.box_weighting = stated
+        losses[stated] = model([random_input()])["loss_box_reg"]
+    assert [stated for stated, loss in losses.items() if loss == unstated] == [weighting]
 
 
 def test_an_argument_that_no_loss_takes_is_refused():

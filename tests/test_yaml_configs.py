@@ -4,12 +4,15 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
-from detectron2 import model_zoo
+from detectron2 import model_zoo, solver
 from detectron2.config import LazyCall as L
 from detectron2.config import get_cfg
-from detectron2.data.transforms import RandomFlip
+from detectron2.data import transforms as T
+from fvcore.common import param_scheduler
 from omegaconf import OmegaConf
+from PIL import Image
 from tiny import tiny_config
 from torch import nn
 
@@ -91,7 +94,7 @@ def test_classes_text_and_references_come_back(reloaded, monkeypatch):
 
 def test_the_zoos_training_nodes_come_back(reloaded):
     cfg = tiny_config()
-    cfg.dataloader = model_zoo.get_config("common/data/coco.py").dataloader
+    cfg.data, cfg.dataloader = {}, model_zoo.get_config("common/data/coco.py").dataloader
     cfg.optimizer = model_zoo.get_config("common/optim.py").SGD
     cfg.lr_multiplier = model_zoo.get_config("common/coco_schedule.py").lr_multiplier_1x
     back = reloaded(cfg)
@@ -99,9 +102,22 @@ def test_the_zoos_training_nodes_come_back(reloaded):
         assert OmegaConf.to_container(back[key]) == OmegaConf.to_container(cfg[key])
 
 
+def test_every_augmentation_optimizer_and_scheduler_comes_back(reloaded):
+    modules = {T: (T.Augmentation, T.Transform), torch.optim: torch.optim.Optimizer}
+    modules |= dict.fromkeys([param_scheduler, solver], param_scheduler.ParamScheduler)
+    classes = [(part, base) for module, base in modules.items() for part in vars(module).values()]
+    parts = [part for part, base in classes if isinstance(part, type) and issubclass(part, base)]
+    cfg = tiny_config()
+    cfg.extra = [L(part)() for part in parts]
+    cfg.data.augmentations = [L(T.Resize)(shape=(64, 96), interp=Image.Resampling.BICUBIC)]
+    back = reloaded(cfg)
+    assert len(parts) > 40 and [node._target_ for node in back.extra] == parts
+    assert back.data.augmentations[0].interp == Image.Resampling.BICUBIC
+
+
 def test_an_object_that_is_no_node_is_named_on_loading(reloaded):
     cfg = tiny_config()
-    cfg.data.augmentations = [L(RandomFlip)(), RandomFlip()]
+    cfg.data.augmentations = [L(T.RandomFlip)(), T.RandomFlip()]
     with pytest.raises(UserError, match="a RandomFlip object, which only the Python config can give"):
         reloaded(cfg)
 
@@ -110,6 +126,6 @@ def test_shipped_files_are_found_outside_the_checkout(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cfg = get_cfg()
     add_guided_atss_config(cfg)
-    cfg.merge_from_file(config_file("yacs/ga_faster_rcnn_R_50_FPN_1x.yaml"))
+    cfg.merge_from_file(config_file("configs/yacs/ga_faster_rcnn_R_50_FPN_1x.yaml"))
     assert (cfg.MODEL.PROPOSAL_GENERATOR.NAME, cfg.INPUT.FORMAT) == ("DenseRPN", "RGB")
     assert find_config("configs/quick/default.py") == find_config("quick/default")

@@ -1,7 +1,8 @@
 """Have MMDetection's runner save checkpoints for tests/interop. Run it with the Python of tools/peer_env.sh.
 
-The weights are seeded, and the one training step has a rate of 0. So each file is kept without its weights, and the
-tests put them back; its optimizer state and the name of its folder are blanked. All else is as the runner wrote it.
+The weights are seeded, and the one training step has a learning rate of 0. So each file is kept without its weights,
+and the tests put them back; its optimizer state and the name of its folder are blanked. All else is as the runner
+wrote it.
 """
 
 import contextlib

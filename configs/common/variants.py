@@ -21,7 +21,7 @@ def use_light_guided_head(model):
     model.head.update(depth=1, kernel_size=1, norm_groups=8, centerness=False, level_scales=False)
     model.guide.location.update(at_positives=True, loss_weight=0.1)
     model.assigner.match_every_object = True
-    model.criterion.update(class_loss=L(QualityFocalLoss)(), box_weighting="quality")
+    model.criterion.class_loss = L(QualityFocalLoss)()
 
 
 def use_caffe_style(model, train):

@@ -6,5 +6,5 @@ from guided_atss.modeling import QualityFocalLoss
 
 from .atss_R_18 import data, lr_multiplier, model, optimizer, train
 
-model.criterion.update(class_loss=L(QualityFocalLoss)(), box_weighting="quality")
+model.criterion.class_loss = L(QualityFocalLoss)()
 model.head.centerness = False

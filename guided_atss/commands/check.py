@@ -2,15 +2,15 @@
 
 import json
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from ..data.check import Report, check_dataset, contact_sheet
 from ..data.dataset import load_dataset
 from ..data.problems import DataError, Kind, Problem
-from ..data.sheet import is_contact_sheet
 from ..utils.console import logger
 from ..utils.errors import UserError
-from ..utils.outputs import refuse_to_replace
+from ..utils.outputs import is_sealed, refuse_to_replace
 
 SHEET = Path("output/contact_sheet.jpg")
 
@@ -28,11 +28,20 @@ def check(data: list[str], size: int, sheet: Path | None = None, as_json: bool =
         raise
     report = check_dataset(dataset, short_side=size, max_size=size * 4 // 3)
     print(json.dumps(report.to_json()) if as_json else report.summary())
-    sheet = sheet or (Path(tempfile.mkdtemp(prefix="guided_atss_")) / SHEET.name if _inside(SHEET, data) else SHEET)
-    refuse_to_replace(sheet, is_contact_sheet)
+    sheet = sheet or _default_sheet(data)
+    refuse_to_replace(sheet, is_sealed)
     contact_sheet(dataset.without(report.bad_images), sheet)
     logger.info(f"See that the boxes sit on their objects: {sheet}")
     return all(problem.kind.severity != "error" for problem in report.problems)
+
+
+def _default_sheet(data: list[str]) -> Path:
+    """In a temporary folder, where the usual place is inside the data or holds a file of the user's."""
+    if not _inside(SHEET, data):
+        with suppress(UserError):
+            refuse_to_replace(SHEET, is_sealed)
+            return SHEET
+    return Path(tempfile.mkdtemp(prefix="guided_atss_")) / SHEET.name
 
 
 def _inside(path: Path, data: list[str]) -> bool:

@@ -51,8 +51,8 @@ _TRAINING_PARTS = {
     "guided_atss.engine.muon": "Muon",
     "guided_atss.engine.solver": "parameter_groups",
 }
-_TRAINING_FAMILIES = {  # a module, and the base of those of its classes that are allowed
-    "detectron2.data.transforms": "Augmentation",
+_TRAINING_FAMILIES = {  # a module, and the bases of those of its classes that are allowed
+    "detectron2.data.transforms": "Augmentation Transform",
     "fvcore.common.param_scheduler": "ParamScheduler",
     "torch.optim": "Optimizer",
 }
@@ -147,9 +147,10 @@ def _shipped_model_parts() -> Parts:
 @cache
 def _shipped_training_parts() -> Parts:
     parts = _listed(_TRAINING_PARTS)
-    for name, base in _TRAINING_FAMILIES.items():
-        members = vars(importlib.import_module(name))
-        parts += [part for part in members.values() if isinstance(part, type) and issubclass(part, members[base])]
+    for module, names in _TRAINING_FAMILIES.items():
+        members = vars(importlib.import_module(module))
+        bases = tuple(members[name] for name in names.split())
+        parts += [part for part in members.values() if isinstance(part, type) and issubclass(part, bases)]
     return {name_of(part): part for part in parts}
 
 

@@ -15,7 +15,7 @@ from .settings import SECTIONS
 from .shipped import find_config
 from .upgrade import upgrade_model
 from .yaml_file import read_yaml
-from .zoo import add_zoo_defaults, translate_zoo_settings
+from .zoo import add_zoo_defaults, refuse_replaced_settings, translate_zoo_settings
 
 PARTS = ("model", "optimizer", "lr_multiplier", *SECTIONS)
 
@@ -51,6 +51,7 @@ def load_config(name: str | Path, overrides: Iterable[str] = ()) -> DictConfig:
         for key, default in dataclasses.asdict(kind()).items():
             cfg[section].setdefault(key, default)
     upgrade_model(cfg.model)
+    refuse_replaced_settings(cfg)
     overrides = list(overrides)
     apply_overrides(cfg, overrides)
     translate_zoo_settings(cfg, overrides)

@@ -6,6 +6,7 @@ with further keys a ``functools.partial`` of it.
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from enum import IntEnum
 from functools import partial
 from pathlib import PurePath
 from typing import Any
@@ -35,6 +36,8 @@ def to_plain(value: Any, name: Callable[[Any], Any]) -> Any:
         return [to_plain(child, name) for child in value]
     if isinstance(value, np.generic):
         return value.item()
+    if isinstance(value, IntEnum):  # such as Pillow's kinds of interpolation
+        return value.value
     return str(value) if isinstance(value, PurePath) else value
 
 

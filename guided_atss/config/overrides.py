@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from ..utils.errors import UserError, did_you_mean
 from .backbones import use_backbone
 from .settings import MAX_SIZE, SECTIONS, DataSettings, read_settings
-from .upgrade import FORMER_ARGUMENTS, upgrade_model
+from .upgrade import FORMER_ARGUMENTS, keep_loss_arguments, upgrade_model
 
 _TEXT_SETTINGS = {
     f"{section}.{name}"
@@ -42,11 +42,18 @@ def apply_overrides(cfg: DictConfig, overrides: Iterable[str]) -> None:
         known = dict(_keys(cfg))
         if key not in known and not override.startswith("+") and not key.endswith(FORMER_ARGUMENTS):
             raise UserError(f"The config has no key '{key}'.{did_you_mean(key, known)}")
+        parent, _, name = key.rpartition(".")
+        if name in ("class_loss", "box_loss") and text.isidentifier():
+            keep_loss_arguments(OmegaConf.select(cfg, parent), name)
         try:
             OmegaConf.update(cfg, key, _parse(key, text, known.get(key)), merge=False)
         except (OmegaConfBaseException, ValueError, yaml.YAMLError):
             raise UserError(f"Cannot read '{override}'. Write numbers, true, false, null, text or [a,b].") from None
     upgrade_model(cfg.get("model"))
+    for override in overrides:
+        head, aligned, _ = override.lower().partition(".aligned_adaption=true")
+        if aligned and not OmegaConf.select(cfg, f"{head}.adaption"):
+            raise UserError(f"'{override}' would have no effect. Also give {head}.adaption=true.")
     if before and not is_overridden(overrides, "data.max_size"):
         cfg.data.max_size = min(MAX_SIZE, round(before.max_size * read_settings(DataSettings, cfg).size / before.size))
 

@@ -17,6 +17,7 @@ FORMER_ARGUMENTS = (
     ".head.identity_adaption",
 )
 
+_LOSS_ARGUMENTS = "alpha", "gamma", "beta"
 _LOSSES = {  # by their former names: the class, and the arguments that it takes over from the criterion
     "focal": ("FocalLoss", ("alpha", "gamma")),
     "quality": ("QualityFocalLoss", ("gamma",)),
@@ -33,7 +34,7 @@ def upgrade_model(model: Any) -> None:
     for stage in model, model.get("proposal_generator"):
         if isinstance(stage, MutableMapping) and isinstance(head := stage.get("head"), MutableMapping):
             if _builds(stage.get("criterion"), "Criterion"):
-                _losses_as_nodes(stage["criterion"], head)
+                _losses_as_nodes(stage["criterion"])
             if _builds(head, "DenseHead"):
                 _adaption_as_node(head)
 
@@ -45,17 +46,23 @@ def upgrade_checkpoint_model(model: dict[str, Any]) -> None:
         model.setdefault("input_format", "BGR")
 
 
-def _losses_as_nodes(criterion: MutableMapping, head: MutableMapping) -> None:
-    """The name of the class loss also chose the normalizer, and with the head's centerness the box weighting."""
-    class_loss = criterion.get("class_loss", "focal")
-    if isinstance(class_loss, str):
-        weighting = "centerness" if head.get("centerness") else "quality" if class_loss == "quality" else "uniform"
-        implied = {"box_weighting": weighting, "normalizer": "sample" if class_loss == "bce" else "positives"}
-        for key, value in implied.items():
-            if "class_loss" in criterion or key not in criterion:
-                criterion[key] = value
+def keep_loss_arguments(criterion: Any, key: str) -> None:
+    """Before an override names a loss by text. In format 1 its arguments were the criterion's, and so stayed."""
+    if _builds(criterion, "Criterion") and isinstance(loss := criterion.get(key), MutableMapping):
+        for name in _LOSS_ARGUMENTS:
+            if name in loss:
+                criterion.setdefault(name, loss[name])
 
-    given = {name: criterion.pop(name) for name in ("alpha", "gamma", "beta") if name in criterion}
+
+def _losses_as_nodes(criterion: MutableMapping) -> None:
+    """The name of the class loss also chose between two normalizers."""
+    if isinstance(class_loss := criterion.get("class_loss"), str):
+        if class_loss == "bce" and criterion.get("normalizer") != "quality":
+            criterion["normalizer"] = "sample"
+        elif criterion.get("normalizer") == "sample":
+            criterion["normalizer"] = "positives"
+
+    given = {name: criterion.pop(name) for name in _LOSS_ARGUMENTS if name in criterion}
     unused = dict(given)
     for key, default in ("class_loss", "focal"), ("box_loss", "giou"):
         if isinstance(former := criterion.get(key, default), str) and former in _LOSSES:

@@ -8,7 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from ..utils.errors import UserError, did_you_mean
 from .overrides import is_overridden, target_of
-from .settings import MAX_SIZE
+from .settings import MAX_SIZE, DataSettings, read_settings
 
 # Each node of ``dataloader``, with the settings of ``data`` whose place it takes.
 REPLACED = {
@@ -56,23 +56,51 @@ def translate_zoo_settings(cfg: DictConfig, overrides: Iterable[str] = ()) -> No
         for key in REPLACED[name]:
             if loader_node(cfg, name) and is_overridden(overrides, f"data.{key}"):
                 raise UserError(f"data.{key} has no effect, as this config has dataloader.{name}. Change that node.")
+    if is_overridden(overrides, "data.source") and (dataset_names(cfg, "train") or dataset_names(cfg, "test")):
+        raise UserError("This config's dataloader names its own data. Set dataloader.train.dataset.names instead.")
+    cfg.data.update(_implied_data_settings(cfg))
+
+
+def refuse_replaced_settings(cfg: DictConfig) -> None:
+    """Refuse the ``data`` settings that a config states, and whose place its ``dataloader`` takes."""
+    if "dataloader" not in cfg:
+        return
+    stated, defaults = read_settings(DataSettings, cfg), DataSettings()
+    replaced = REPLACED["train"] if loader_node(cfg, "train") else ()
+    in_effect = {key: getattr(defaults, key) for key in replaced if key != "train_split"} | _implied_data_settings(cfg)
+    if set(_source_names(cfg)) <= set(in_effect.get("source", "").split(",")):
+        in_effect.pop("source", None)
+    if idle := [key for key, value in in_effect.items() if getattr(stated, key) not in (value, getattr(defaults, key))]:
+        raise UserError(
+            f"This config's dataloader takes the place of {', '.join(f'data.{key}' for key in idle)}. "
+            "Delete them from the config, and set what you need in dataloader."
+        )
+
+
+def _implied_data_settings(cfg: DictConfig) -> dict[str, Any]:
+    implied: dict[str, Any] = {}
     train, test = dataset_names(cfg, "train"), dataset_names(cfg, "test")
+    if len(test) > 1:
+        raise UserError("dataloader.test names several data sets, and a run validates on one. Keep one.")
+    if train:
+        implied["train_split"] = train[0]
+    if test:
+        implied["val_split"] = test[0]
     if train or test:
-        if is_overridden(overrides, "data.source"):
-            raise UserError("This config's dataloader names its own data. Set dataloader.train.dataset.names instead.")
-        if len(test) > 1:
-            raise UserError("dataloader.test names several data sets, and a run validates on one. Keep one.")
-        cfg.data.train_split = train[0] if train else cfg.data.get("train_split")
-        cfg.data.val_split = test[0] if test else cfg.data.get("val_split")
-        known = [] if train and test else (cfg.data.get("source") or "").split(",")
-        cfg.data.source = ",".join(dict.fromkeys(filter(None, [*train, *known, *test])))
+        known = [] if train and test else _source_names(cfg)
+        implied["source"] = ",".join(dict.fromkeys([*train, *known, *test]))
     if node := loader_node(cfg, "train"):
-        cfg.data.batch_size = node.get("total_batch_size", cfg.data.get("batch_size", 16))
+        implied["batch_size"] = node.get("total_batch_size", cfg.data.get("batch_size", 16))
     for augmentation in OmegaConf.select(cfg, "dataloader.test.mapper.augmentations") or ():
         if isinstance(augmentation, DictConfig) and target_of(augmentation) is ResizeShortestEdge:
             size = augmentation.short_edge_length  # the checkpoint predicts at the size that it was scored at
-            cfg.data.size = size if isinstance(size, int) else max(size)
-            cfg.data.max_size = min(augmentation.get("max_size", MAX_SIZE), MAX_SIZE)
+            implied["size"] = size if isinstance(size, int) else max(size)
+            implied["max_size"] = min(augmentation.get("max_size", MAX_SIZE), MAX_SIZE)
+    return implied
+
+
+def _source_names(cfg: DictConfig) -> list[str]:
+    return [name for source in read_settings(DataSettings, cfg).sources for name in source.split(",")]
 
 
 def _translate_train(train: DictConfig) -> None:

@@ -43,8 +43,8 @@ def join(datasets: Mapping[str, "Dataset"]) -> "Dataset":
 
     image_ids = {image: number for number, image in enumerate(owners, 1)}
     for name, records in splits.items():
-        peers = [r for other in splits for r in splits[other] if other == name or r["file_name"] in undivided]
-        distinct = len({record["source_id"] for record in peers}) == len(peers)
+        together = [r for other in splits for r in splits[other] if other == name or r["file_name"] in undivided]
+        distinct = len({record["source_id"] for record in together}) == len(together)
         splits[name] = [
             r | dict(image_id=image_ids[r["file_name"]], source_id=r["source_id"] if distinct else r["file_name"])
             for r in records

@@ -5,12 +5,12 @@ import random
 from itertools import zip_longest
 from pathlib import Path
 
-import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
 from ..utils.colours import class_colour
 from ..utils.errors import UserError
 from ..utils.files import staging
+from ..utils.outputs import sealed
 from ..utils.text import printable
 from .dataset import Dataset
 from .images import read_image
@@ -41,22 +41,9 @@ def contact_sheet(dataset: Dataset, path: str | Path, count: int = 16) -> None:
     try:
         with staging(Path(path)) as partial:
             sheet.save(partial)
+            partial.write_bytes(sealed(partial.read_bytes()))  # decoders stop at the end of the picture
     except (OSError, ValueError) as error:
         raise UserError(f"{path}: cannot be written ({error}). Choose a .jpg or .png in a writable folder.") from None
-
-
-def is_contact_sheet(path: Path) -> bool:
-    """By its layout: columns of one width between white gaps, with a caption in the first corner."""
-    try:
-        with Image.open(path) as image:
-            columns, rest = divmod(image.width - GAP, TILE + GAP)
-            if rest or not 1 <= columns <= COLUMNS:
-                return False
-            grey = np.asarray(image.convert("L"))
-    except (OSError, ValueError, Image.DecompressionBombError):
-        return False
-    gaps, caption = grey[:, GAP // 2 :: TILE + GAP], grey[GAP : GAP + CAPTION, :TILE]
-    return bool(gaps.mean() > 245 and grey[0].mean() > 245 and caption.min(initial=255) < 128)
 
 
 def _tile(record: dict, split: str, classes: list[str]) -> Image.Image:

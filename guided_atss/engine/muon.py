@@ -16,7 +16,7 @@ from torch.optim.adamw import adamw
 from ..runtime.device import has_bfloat16
 
 BLOCK_ROWS = 64
-UPDATE_RMS = 0.2  # about AdamW's, so that one rate serves both (Liu et al., 2025)
+UPDATE_RMS = 0.2  # about AdamW's, so that one learning rate serves both (Liu et al., 2025)
 NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315  # of a singular value, its cube and its fifth power
 ROUNDS = 5
 

@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from ..checkpoint.spec import ModelSpec, takes_stored_proposals
 from ..config.settings import DataSettings, TrainSettings, read_settings
-from ..config.zoo import add_zoo_defaults, dataset_names, loader_node, translate_zoo_settings
+from ..config.zoo import add_zoo_defaults, dataset_names, loader_node, refuse_replaced_settings, translate_zoo_settings
 from ..utils.errors import UserError
 from .solver import ScheduleConfig
 from .training_data import TrainingData
@@ -32,6 +32,7 @@ class Setup:
         cfg = copy.deepcopy(cfg)
         add_zoo_defaults(cfg)
         translate_zoo_settings(cfg)
+        refuse_replaced_settings(cfg)
         train_settings, data_settings = read_settings(TrainSettings, cfg), read_settings(DataSettings, cfg)
         for section, settings in ("train", train_settings), ("data", data_settings):
             for key in vars(settings).keys() - cfg[section].keys():

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from inspect import getattr_static
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,8 @@ from detectron2.utils.env import seed_all_rng
 from detectron2.utils.events import EventWriter, JSONWriter, TensorboardXWriter
 from omegaconf import DictConfig
 
-from ..checkpoint.conventions import prepare_resume
-from ..checkpoint.file import Checkpoint, load_exactly, smoke_test
+from ..checkpoint.file import Checkpoint, smoke_test
+from ..checkpoint.matching import first_difference
 from ..checkpoint.pretrained import load_pretrained
 from ..config.yaml_file import save_config
 from ..config.zoo import loader_node
@@ -33,11 +34,12 @@ from ..utils.errors import UserError, as_user_error
 from ..utils.signals import StopRequest, stop_at_once, stop_when_ready
 from . import solver
 from .builders import LazyConfigTrainer, joined
-from .checkpointer import Checkpointer, restored
+from .checkpointer import Checkpointer
 from .hooks import SaveProgress, ShowProgress, Validate, WriteMetrics
 from .launch import in_main_process
 from .loaders import apart_from, endless, plain_mapper, require_channel_order
 from .monitor import Diverged, LossMonitor
+from .resuming import recipe_of, resume_from
 from .run_folder import EVENTS, RunFolder
 from .run_report import holding, write_run_report
 from .scoring import Results, main_score, plain_scores, spread
@@ -69,6 +71,8 @@ class Trainer(LazyConfigTrainer):
 
         seed_all_rng(self.settings.seed)
         model = self.build_model(self.cfg)
+        if getattr_static(self, "build_model") is not getattr_static(LazyConfigTrainer, "build_model"):
+            _require_described(model, setup)
         smoke_test(model.eval())
         runtime = Runtime.place(model, self.settings.device, self.settings.precision)
         if self.settings.compile:
@@ -81,7 +85,7 @@ class Trainer(LazyConfigTrainer):
         self._trainer = Step(
             model, optimizer, runtime, clip_norm=self.settings.clip_norm, average_decay=self.settings.average_decay
         )
-        self._plan_run()
+        self.plan_run()
         self.checkpointer = Checkpointer(self)
 
         self.monitor, self.validation = LossMonitor(), Validate()
@@ -125,11 +129,11 @@ class Trainer(LazyConfigTrainer):
         with self.locked(), held_messages() as messages:
             in_main_process(lambda: folder.admit(resume, overwrite, self.data_settings.sources, source))
             if resume and folder.resume_point:
-                self._resume(folder.resume_point)
+                resume_from(self, folder.resume_point)
             elif source:
                 trained = load_pretrained(self.model, self.detector.spec, source)
                 if trained and self.data.follow(trained.training, resume=False):
-                    self._plan_run()
+                    self.plan_run()
                 if self._trainer.average is not None:
                     self._trainer.average.restart()
             self.fast_paths = choose_fast_paths(self.detector.runtime, self.settings.fast_paths, together=True)
@@ -252,7 +256,7 @@ class Trainer(LazyConfigTrainer):
     def state_dict(self) -> dict[str, Any]:
         state = TrainerBase.state_dict(self) | self.validation.findings()
         extras = {name: part.state_dict() for name, part in self.checkpointer.checkpointables.items()}
-        own = {"iteration": self.steps_done - 1, "step": self._trainer.state_dict(), "recipe": self._recipe()}
+        own = {"iteration": self.steps_done - 1, "step": self._trainer.state_dict(), "recipe": recipe_of(self)}
         return extras | state | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -269,7 +273,7 @@ class Trainer(LazyConfigTrainer):
     def _finished(self) -> bool:
         return self.start_iter >= self.max_iter and self.folder.scores.exists() and not self.folder.last.exists()
 
-    def _plan_run(self) -> None:
+    def plan_run(self) -> None:
         """All that depends on ``setup.data`` and the spec's pixel rule, which a checkpoint may change."""
         self.data, self.plan = self.setup.data, self.setup.plan
         self.max_iter, self.peak_lr = self.plan.max_iter, solver.set_peak_lrs(self.optimizer)
@@ -353,54 +357,6 @@ class Trainer(LazyConfigTrainer):
         results = plain_scores(self.test(self.cfg, self.model, [evaluator]) or {}, undefined=None)
         return results, evaluator if isinstance(evaluator, Evaluator) else None
 
-    def _resume(self, path: Path) -> None:
-        checkpoint = Checkpoint.load(path)
-        if checkpoint.spec.classes != self.data.classes:
-            raise UserError(f"{path} has other classes than the data. Fine-tune it with train.init_checkpoint instead.")
-        prepare_resume(self.model, checkpoint.spec, self.setup.spec, str(path))
-        if (
-            self.data.follow(checkpoint.training, resume=True)
-            or checkpoint.spec.pixel_rule != self.setup.spec.pixel_rule
-        ):
-            self.setup.spec.pixel_rule = checkpoint.spec.pixel_rule
-            self._plan_run()
-        recipe = self._recipe()
-        try:
-            before = checkpoint.training["recipe"]
-            for key in "optimizer", "trained tensors":
-                if before[key] != recipe[key]:
-                    raise UserError(
-                        f"{path} has the {key} {before[key]}, not {recipe[key]}. Resume with its config.yaml."
-                    )
-            load_exactly(self.model, checkpoint.weights)
-            self.load_state_dict(restored(checkpoint.training))
-        except (KeyError, TypeError, ValueError) as error:
-            raise UserError(f"{path}: has no usable state to resume ({error!r}).") from error
-        # A run that ended early, and was stopped in its report, needs only that.
-        same_length = before.get("length in steps") == self.max_iter
-        self.out_of_patience = path == self.folder.final and same_length and not self.folder.scores.exists()
-        logger.info(f"Resuming {path} after step {self.start_iter}, with its weights, optimizer state and best score.")
-        if checkpoint.training.get("validation") != self.data.validation_digest:
-            logger.warning("The validation images or labels have changed, so the best score starts afresh.")
-            self.validation.misses = self.validation.validated_at = 0
-        if checkpoint.spec.model != self.detector.spec.model:
-            logger.warning("The model's settings have changed: this command's values apply.")
-        for key, value in recipe.items():
-            if before.get(key, value) != value:
-                logger.warning(f"The {key} was {before[key]} and is now {value}: this command's values apply.")
-
-    def _recipe(self) -> dict[str, Any]:
-        """What a resumed run is compared on. Checkpoints store these names."""
-        return {
-            "optimizer": type(self.optimizer).__name__,
-            "trained tensors": [len(group["params"]) for group in self.optimizer.param_groups],
-            "length in steps": self.max_iter,
-            "peak rate": self.peak_lr,
-            "batch": self.data_settings.batch_size,
-            "image size": self.data_settings.size,
-            "number of training images": len(self.data.train),
-        }
-
     def _summary(self) -> str:
         batch, images = self.data_settings.batch_size, len(self.data.train)
         warmup = f" after {self.plan.warmup_iters} warm-up steps" if self.plan.warmup_iters else ""
@@ -409,4 +365,12 @@ class Trainer(LazyConfigTrainer):
             f"Training on {self.detector.runtime}: {self.max_iter} steps of {batch} images "
             f"({self.max_iter * batch / images:.3g} epochs of {images}), "
             f"peak learning rate {self.peak_lr:.3g}{warmup}.{source}"
+        )
+
+
+def _require_described(model: torch.nn.Module, setup: Setup) -> None:
+    if difference := first_difference(model, setup.spec):
+        raise UserError(
+            f"build_model gives another {difference} than cfg.model, which is all that a checkpoint can build again. "
+            "Make this change in the config."
         )

@@ -1,7 +1,7 @@
 """The rule for every command: it replaces or deletes only what it is known to have written, under a lock.
 
-A folder keeps a hidden record of the files written into it. A single file, such as an export, says in its own
-content that it is ours. The rest of the rule, that a stop saves the work, is in ``signals``.
+A folder keeps a hidden record of the files written into it. A single file, such as an export, ends in a
+digest of itself. The rest of the rule, that a stop saves the work, is in ``signals``.
 """
 
 import hashlib
@@ -32,6 +32,16 @@ def refuse_to_replace(path: Path, is_ours: Callable[[Path], bool]) -> None:
             f"{path} would be replaced, but this command did not write it, or it has changed since. "
             "Move it, or choose another output."
         )
+
+
+def sealed(content: bytes) -> bytes:
+    """With a seal after it, by which a single file is known to be ours and unchanged."""
+    return content + b"guided_atss:" + hashlib.sha256(content).hexdigest()[:16].encode()
+
+
+def is_sealed(path: Path) -> bool:
+    content = path.read_bytes()
+    return content == sealed(content[: -len(sealed(b""))])
 
 
 class OutputFolder:

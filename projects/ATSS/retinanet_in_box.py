@@ -3,4 +3,3 @@
 from .retinanet_centerness import data, lr_multiplier, model, optimizer, train
 
 model.head.centerness = False
-model.criterion.box_weighting = "uniform"

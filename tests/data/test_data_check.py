@@ -60,8 +60,8 @@ def test_a_truncated_image_is_named_and_skipped_only_on_request(data):
     report = check(data)
     with pytest.raises(UserError, match=r"b\.jpg: cannot be read \(image file is truncated"):
         report.raise_errors()
-    mended = check_dataset(load_dataset(data).without(report.bad_images), short_side=48, max_size=64)
-    assert mended.splits["default"]["images"] == 1 and kinds(mended) == ["SKIPPED"]
+    cleaned = check_dataset(load_dataset(data).without(report.bad_images), short_side=48, max_size=64)
+    assert cleaned.splits["default"]["images"] == 1 and kinds(cleaned) == ["SKIPPED"]
 
 
 def test_a_broken_test_split_does_not_stop_training(data):

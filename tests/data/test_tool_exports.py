@@ -131,6 +131,16 @@ def test_labelme_shapes(tmp_path):
     assert dataset.split()[0]["annotations"][0]["segmentation"] == [[2, 2, 10, 2, 10, 9], [20, 20, 30, 20, 30, 29]]
 
 
+def test_a_misspelt_labelme_shape_type_loses_no_box(tmp_path):
+    photo(tmp_path / "a.jpg")
+    shape = dict(label="cat", points=[[2, 2], [10, 9]])
+    labelme_file(tmp_path, "a", [shape | dict(shape_type=" Rectangle")])
+    assert boxes_of(load_dataset(tmp_path)) == {"a": [("cat", 2, 2, 10, 9)]}
+    labelme_file(tmp_path, "a", [shape | dict(shape_type="rectangel")])
+    with pytest.raises(UserError, match="shape 1: the shape_type 'rectangel' is unknown"):
+        load_dataset(tmp_path).split()
+
+
 def test_cvat_shapes_subsets_and_tracks(tmp_path):
     body = """<image name="a.jpg" subset="Train"><tag label="day"/><polyline label="cat" points="1,1;5,5"/>
         <box label="cat" xtl="10" ytl="20" xbr="40" ybr="30" rotation="90"/>

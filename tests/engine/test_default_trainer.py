@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
+from detectron2.config import instantiate
 from detectron2.data import (
     DatasetCatalog,
     DatasetMapper,
@@ -162,6 +163,27 @@ def test_a_subclass_as_in_the_tutorials(scenes, tmp_path):
     assert type(second).test(second.cfg, second.model) == {"mine": {"mark": 4, "images": 3, "size": 40}}
 
 
+def test_a_model_that_its_checkpoints_could_not_build_is_refused(scenes):
+    def trainer(change):
+        class Mine(Trainer):
+            @classmethod
+            def build_model(cls, cfg):
+                change(model := instantiate(cfg.model))
+                return model
+
+        return Mine(tiny_config(ATSS, f"data.source={scenes}"))
+
+    for name, change in {
+        "head.cls_score": lambda model: setattr(model.head, "cls_score", torch.nn.Conv2d(16, 3, 1)),
+        "head.extra": lambda model: setattr(model.head, "extra", torch.nn.Linear(1, 1)),
+        "selector.nms_threshold": lambda model: setattr(model.selector, "nms_threshold", 0.3),
+        "pixel_mean": lambda model: model.pixel_mean.zero_(),
+    }.items():
+        with pytest.raises(UserError, match=f"build_model gives another model.{name}"):
+            trainer(change)
+    assert trainer(lambda model: setattr(model.assigner, "topk", 5)).model.assigner.topk == 5
+
+
 def test_stock_hooks_work_with_the_default_parts(scenes, tmp_path):
     cfg = tiny_config(ATSS, f"data.source={scenes}", f"train.output_dir={tmp_path}", "train.max_iter=3")
     trainer, stock = Trainer(cfg), []
@@ -255,3 +277,13 @@ def test_a_zoo_config_with_our_rpn(zoo):
 def test_what_a_zoo_config_would_ignore_is_refused(zoo, override, message):
     with pytest.raises(UserError, match=message):
         zoo(OUR_MODEL, override)
+
+
+def test_data_settings_that_a_config_file_would_lose_are_refused(zoo):
+    stated = "data = dict(source='photos', batch_size=8, color_jitter=0.2, size=48, test_proposals=9)"
+    with pytest.raises(UserError, match=r"place of data\.batch_size, data\.color_jitter, data\.source\. Delete"):
+        zoo(stated)
+    cfg = tiny_config(ATSS)
+    cfg.dataloader = {"train": {"total_batch_size": 2}}
+    with pytest.raises(UserError, match=r"data\.augmentations"):
+        Trainer(cfg)

@@ -62,9 +62,9 @@ def test_steps_equal_pytorchs_muon_and_adamw():
         torch.optim.AdamW(theirs[1:], betas=(0.8, 0.9), **options),
     ]
     for _ in range(5):
-        for weight, twin in zip(ours, theirs, strict=True):
+        for weight, reference in zip(ours, theirs, strict=True):
             weight.grad = torch.randn_like(weight)
-            twin.grad = weight.grad.clone()
+            reference.grad = weight.grad.clone()
         for optimizer in optimizers:
             optimizer.step()
     torch.testing.assert_close(ours[1:], theirs[1:])

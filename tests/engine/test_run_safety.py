@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from detectron2.engine.hooks import CallbackHook
+from PIL import Image
 from tiny import ATSS, guided, shrinking, tiny_config, tiny_model, tiny_spec
 
 from guided_atss import Trainer, UserError
@@ -211,6 +212,11 @@ def test_export_and_check_replace_only_files_of_their_kind(finished, scenes, tmp
     assert_refused(tmp_path / "model.onnx", "export", finished / "model_best.pth", tmp_path / "model.onnx")
     for name in "sheet.jpg", "sheet.jpg", "sheet.png", "sheet.png":
         main(["check", str(scenes), "--sheet", str(tmp_path / name)])
+    with Image.open(tmp_path / "sheet.png") as sheet:
+        sheet.putpixel((50, 50), (255, 0, 255))
+        sheet.save(tmp_path / "sheet.png")
+    with pytest.raises(SystemExit, match="would be replaced"):
+        main(["check", str(scenes), "--sheet", str(tmp_path / "sheet.png")])
     photo = shutil.copy(scenes / "val/0001.jpg", tmp_path)
     with pytest.raises(SystemExit, match="would be replaced"):
         main(["check", str(scenes), "--sheet", photo])

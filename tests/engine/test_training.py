@@ -82,7 +82,7 @@ def test_a_finished_run_goes_on_with_a_new_rate_and_length_and_keeps_its_best(tr
     assert [line["iteration"] for line in lines] == [3, 4, 5, 6, 7]
     assert [line["lr"] for line in lines[1:]] == pytest.approx([0.01, 0.01, 0.001, 0.001])  # 0.08 for 16 images, at 2
     assert Checkpoint.load(second.folder.best).training == best.training
-    assert "The peak rate was 0.00125 and is now 0.01" in caplog.text
+    assert "The peak learning rate was 0.00125 and is now 0.01" in caplog.text
     assert "8 steps of 2 images (2 epochs of 8), peak learning rate 0.01 after 4 warm-up steps" in caplog.text
 
     third = trainer("train.max_iter=9", "data.train_split=val", "data.val_split=train", resume=True)

@@ -17,11 +17,11 @@ from tiny import ATSS, CLASSES, GUIDED_ATSS, guided, random_boxes, shrinking, ti
 from guided_atss import Predictor, UserError
 from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.cli import main
-from guided_atss.interop.onnx.export import is_exported
 from guided_atss.interop.onnx.graph import TensorDetector
 from guided_atss.interop.onnx.ops import OPSET, TRANSLATIONS
 from guided_atss.interop.onnx.verify import open_session, run_onnx, run_torch, verify
 from guided_atss.ops.nms import DROPPED, nms
+from guided_atss.utils.outputs import is_sealed
 
 ROOT = Path(__file__).parents[2]
 SHALLOW = "model.head.depth=1"  # tracing takes time for each layer
@@ -157,7 +157,12 @@ def test_a_threshold_means_what_it_does_in_predict(tmp_path):
     main(["export", str(checkpoint), str(path), f"model.selector.score_threshold={threshold}"])
     (found,) = run_onnx(open_session(str(path)), images)
     np.testing.assert_allclose(found[:, 4], scores[:2], rtol=1e-4)
-    assert is_exported(path) and not is_exported(checkpoint)
+    assert is_sealed(path)
+    edited = onnx.load(path)
+    edited.graph.output[0].name = "mine"
+    onnx.save(edited, path)
+    with pytest.raises(SystemExit, match="would be replaced"):
+        main(["export", str(checkpoint), str(path)])
     with pytest.raises(SystemExit, match="an ONNX file, where a checkpoint is needed"):
         main(["predict", str(path), "a.jpg", f"--output={tmp_path / 'out'}"])
 

@@ -52,7 +52,7 @@ PAIRS = {
     "rpn": Pair("rpn/rpn_r50_fpn_1x_coco", _guided("rpn")),
     "ga_rpn": Pair("guided_anchoring/ga-rpn_r50_fpn_1x_coco", _guided("ga_rpn")),
     "ga_retinanet": Pair("guided_anchoring/ga-retinanet_r50_fpn_1x_coco", _guided("ga_retinanet"), location_bias=-5.9),
-    # MMDetection also proposes boxes from a batch's padding, so a second stage is compared on even canvases.
+    # MMDetection also proposes boxes from a batch's padding, so a second stage is compared on images with no padding.
     "ga_faster_rcnn": Pair(
         "guided_anchoring/ga-faster-rcnn_r50-caffe_fpn_1x_coco",
         _guided("ga_faster_rcnn"),

@@ -27,7 +27,7 @@ from guided_atss.modeling.structures import BACKGROUND, IGNORED, LossTerm, Predi
 
 
 def grid(side, strides=(8,), scales=(8.0,), image=None):
-    """Anchors over a square canvas; cell (row, column) of the first level has index row * side / 8 + column."""
+    """Anchors over a square padded image; cell (row, column) of the first level has index row * side / 8 + column."""
     shapes = [(math.ceil(side / stride),) * 2 for stride in strides]
     return AnchorGenerator(strides=strides, scales=scales)(shapes, torch.tensor([image or (side, side)]))
 
@@ -53,7 +53,7 @@ def test_the_location_loss_raises_centres_and_lowers_background():
 
 
 @pytest.mark.parametrize(("side", "cells"), [(128, 48 * 48), (384, 48 * 48), (800, 100 * 100)])
-def test_a_small_canvas_does_not_steepen_the_location_loss(side, cells):
+def test_a_small_padded_size_does_not_steepen_the_location_loss(side, cells):
     logits = torch.zeros(1, (side // 8) ** 2)
     assert LocationBranch(channels=1).loss(logits, grid(side), objects([34.0, 34, 94, 94])).divisor == cells
 

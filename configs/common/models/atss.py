@@ -33,7 +33,6 @@ model = L(OneStageDetector)(
     criterion=L(Criterion)(
         class_loss=L(FocalLoss)(alpha=0.25, gamma=2.0),
         box_loss=L(GIoULoss)(),
-        box_weighting="centerness",
         box_weight=2.0,
         across_ranks=True,
     ),

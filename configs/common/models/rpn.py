@@ -32,9 +32,7 @@ rpn = L(DenseRPN)(
     assigner=L(IoUAssigner)(positive=0.7, negative=0.3, floor=0.3),
     sampler=L(Sampler)(size=256, positive_fraction=0.5),
     coder=L(BoxCoder)(stds=[1.0, 1.0, 1.0, 1.0]),
-    criterion=L(Criterion)(
-        class_loss=L(BCELoss)(), box_loss=L(SmoothL1Loss)(beta=0.0), box_weighting="uniform", normalizer="sample"
-    ),
+    criterion=L(Criterion)(class_loss=L(BCELoss)(), box_loss=L(SmoothL1Loss)(beta=0.0), normalizer="sample"),
     train_selector=L(Selector)(**_proposals, candidates=2000),
     selector=L(Selector)(**_proposals, candidates=1000),
 )

@@ -5,17 +5,16 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import onnx
 import torch
-from google.protobuf.message import DecodeError
 from onnxscript import optimizer
 
 from ...checkpoint.spec import ModelSpec
 from ...evaluation.objects import PROPOSAL_CATEGORY_ID, PROPOSAL_CLASS
 from ...utils.errors import UserError
+from ...utils.outputs import sealed
 from .graph import OUTPUTS, TensorDetector
 from .ops import OPSET, TRANSLATIONS, correct_bicubic
 
@@ -75,14 +74,11 @@ def to_onnx(detector: TensorDetector, spec: ModelSpec) -> onnx.ModelProto:
     return model
 
 
-def is_exported(path: Path) -> bool:
-    """Whether ``to_onnx`` made the file. A tool that reworks a model keeps its metadata, but signs as producer."""
-    try:
-        model = onnx.load_model_from_string(path.read_bytes())
-    except DecodeError:
-        return False
-    keys = {entry.key for entry in model.metadata_props}
-    return model.producer_name == "pytorch" and keys >= {"classes", "category_ids", "size", "max_size", "resize"}
+def file_content(model: onnx.ModelProto) -> bytes:
+    """The model, with the seal as its ``doc_string``. A protobuf message may be continued by another."""
+    length = len(sealed(b""))
+    field_header = onnx.ModelProto(doc_string=" " * length).SerializeToString()[:-length]
+    return sealed(model.SerializeToString() + field_header)
 
 
 def set_limits(model: onnx.ModelProto, threshold: float, min_score: float) -> None:

@@ -24,7 +24,8 @@ class Criterion:
 
     Args:
         box_weighting: what weights each positive's box loss: "uniform", its "centerness" target or its "quality".
-            With the last two, the box loss is divided by the sum of these weights.
+            With the last two, the box loss is divided by the sum of these weights. None takes centerness if the
+            head has it, else quality if the class loss learns that, and else uniform.
         normalizer: what divides the other losses: the number of "positives", the size of the "sample", or the sum of
             the positives' "quality".
         across_ranks: count over the whole batch (ATSS, FCOS) rather than per process.
@@ -35,7 +36,7 @@ class Criterion:
         *,
         class_loss: ClassLoss,
         box_loss: BoxLoss,
-        box_weighting: str = "uniform",
+        box_weighting: str | None = None,
         normalizer: str = "positives",
         class_weight: float = 1.0,
         box_weight: float = 1.0,
@@ -45,7 +46,7 @@ class Criterion:
         for name, loss, example in ("class_loss", class_loss, "FocalLoss"), ("box_loss", box_loss, "GIoULoss"):
             if not callable(loss) or isinstance(loss, type):
                 raise ValueError(f"{name} must be a loss, such as L({example})(), not {loss!r}")
-        if box_weighting not in BOX_WEIGHTINGS:
+        if box_weighting not in (None, *BOX_WEIGHTINGS):
             raise ValueError(f"box_weighting must be one of {BOX_WEIGHTINGS}, not {box_weighting!r}")
         if normalizer not in NORMALIZERS:
             raise ValueError(f"normalizer must be one of {NORMALIZERS}, not {normalizer!r}")
@@ -72,7 +73,9 @@ class Criterion:
 
         weights = {"uniform": positive}  # each is (N, R), and zero but at positives
         soft = quality is not None or getattr(self.class_loss, "needs_quality", False)
-        if soft or "quality" in (self.box_weighting, self.normalizer):
+        natural = "centerness" if predictions.centerness is not None else "quality" if soft else "uniform"
+        box_weighting = self.box_weighting or natural
+        if soft or "quality" in (box_weighting, self.normalizer):
             if quality is None:
                 quality = iou(coder.decode(deltas, anchors).detach(), boxes)
             weights["quality"] = quality * positive
@@ -90,12 +93,12 @@ class Criterion:
             weights["centerness"] = centerness(anchor_boxes, boxes) * positive
             losses = F.binary_cross_entropy_with_logits(predictions.centerness, weights["centerness"], reduction="none")
             terms["loss_centerness"] = self._term(self.centerness_weight, losses * positive, count)
-        elif self.box_weighting == "centerness":
+        elif box_weighting == "centerness":
             raise ValueError("the head has no centerness; set criterion.box_weighting to uniform or quality")
 
-        box_weights = weights[self.box_weighting]
+        box_weights = weights[box_weighting]
         losses = self.box_loss(deltas, boxes, anchors, coder) * box_weights
-        box_count = count if self.box_weighting == "uniform" else box_weights.sum()
+        box_count = count if box_weighting == "uniform" else box_weights.sum()
         return terms | {"loss_box_reg": self._term(self.box_weight, losses, box_count)}
 
     def _term(self, weight: float, losses: Tensor, count: Tensor) -> LossTerm:
