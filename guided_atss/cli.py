@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .utils.encoding import restart_in_utf8
-from .utils.errors import exit_on_user_error
+from .utils.errors import UserError, exit_on_user_error
 
 if TYPE_CHECKING:
     from .checkpoint.file import Checkpoint
@@ -59,7 +59,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
         own.set_defaults(run=run)
         own.add_argument("--import", dest="imports", action="append", default=[], metavar="MODULE", help=IMPORT_HELP)
         if runs_model:
-            own.add_argument("checkpoint", type=Path, help="such as RUN/model_best.pth")
+            own.add_argument("checkpoint", type=_path, help="such as RUN/model_best.pth")
             own.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
             own.add_argument("--precision", default="auto", choices=["auto", "bfloat16", "float16", "float32"])
             own.add_argument(
@@ -68,7 +68,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
         return own.add_argument
 
     add = command("demo", _demo)
-    add("--output", type=Path, default=Path("output"), metavar="DIR", help="gets demo_scenes and demo_run")
+    add("--output", type=_path, default=Path("output"), metavar="DIR", help="gets demo_scenes and demo_run")
     add("--resume", action="store_true", help="go on with a demo that was stopped")
     add("overrides", nargs="*", metavar="key=value")
 
@@ -80,7 +80,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add = command("check", _check)
     add("data", nargs="+", help=DATA_HELP)
     add("--size", type=_size, default=512, metavar="PX", help="the shorter side that you will train at (default: 512)")
-    add("--sheet", type=Path, metavar="FILE", help="gets a sample of the labels (default: output/contact_sheet.jpg)")
+    add("--sheet", type=_path, metavar="FILE", help="gets a sample of the labels (default: output/contact_sheet.jpg)")
     add("--json", action="store_true", help="print only JSON")
 
     add = command("train", _train)
@@ -103,13 +103,13 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add("--skip-bad-images", action="store_true", help=SKIP_HELP)
     add("--tile", type=_size, metavar="PX", help=TILE_HELP)
     add("--proposals", metavar="DIR", help="for Fast R-CNN, the folder that `guided-atss proposals` wrote")
-    add("--output", type=Path, metavar="DIR", help="also write the detections and a report here")
+    add("--output", type=_path, metavar="DIR", help="also write the detections and a report here")
     add("--json", action="store_true", help="print only JSON")
     add("overrides", nargs="*", metavar="key=value", help="such as data.size=640")
 
     add = command("predict", _predict, runs_model=True)
     add("inputs", nargs="+", metavar="INPUT", help="images, folders, videos and key=value overrides")
-    add("--output", type=Path, required=True, metavar="DIR", help="gets predictions.json, counts.csv and pictures")
+    add("--output", type=_path, required=True, metavar="DIR", help="gets predictions.json, counts.csv and pictures")
     add("--threshold", type=float, default=0.3, metavar="T", help="the lowest score to keep (default: 0.3)")
     add("--classes", nargs="+", metavar="NAME", help="report only these classes")
     add("--size", type=_size, metavar="PX", help="the shorter side to resize to (default: the model's own)")
@@ -118,31 +118,36 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add("--resume", action="store_true", help="pass over the files that an earlier run into DIR has finished")
     add("--show-anchors", action="store_true", help="also draw a guided model's locations and anchors")
     add("--no-pictures", action="store_true", help="draw nothing")
-    add("--proposals-from", type=Path, metavar="CHECKPOINT", help="for Fast R-CNN, the model that proposes its boxes")
+    add("--proposals-from", type=_path, metavar="CHECKPOINT", help="for Fast R-CNN, the model that proposes its boxes")
 
     add = command("proposals", _proposals, runs_model=True)
     add("--data", required=True, action="append", help=DATA_HELP)
     add("--split", metavar="NAME", help="default: every split")
     add("--skip-bad-images", action="store_true", help=SKIP_HELP)
-    add("--output", type=Path, required=True, metavar="DIR", help="gets SPLIT.pkl")
+    add("--output", type=_path, required=True, metavar="DIR", help="gets SPLIT.pkl")
     add("overrides", nargs="*", metavar="key=value")
 
     add = command("export", _export)
-    add("checkpoint", type=Path, help="such as RUN/model_best.pth")
-    add("output", type=Path, metavar="OUT.onnx")
+    add("checkpoint", type=_path, help="such as RUN/model_best.pth")
+    add("output", type=_path, metavar="OUT.onnx")
     add("--threshold", type=float, metavar="T", help="the lowest score to keep, as in predict (default: keep all)")
     add("overrides", nargs="*", metavar="key=value", help="such as model.selector.max_detections=20")
 
     add = command("import-mmdet", _import_mmdet)
-    add("checkpoint", type=Path, help="a .pth file of MMDetection")
+    add("checkpoint", type=_path, help="a .pth file of MMDetection")
     add(
         "--config",
         required=True,
         help="the matching config of ours: a file, or a name that `guided-atss configs` lists",
     )
-    add("--output", type=Path, required=True, metavar="FILE")
+    add("--output", type=_path, required=True, metavar="FILE")
     add("overrides", nargs="*", metavar="key=value")
     return parser, commands.choices
+
+
+def _path(text: str) -> Path:
+    """A shell leaves the "~" of --output=~/run as it is."""
+    return Path(os.path.expanduser(text))
 
 
 def _size(text: str) -> int:
@@ -197,6 +202,9 @@ def _train(args: Arguments) -> None:
         "data.train_split": args.train_split,
         "data.val_split": args.val_split,
     }
+    for key, _, value in (override.partition("=") for override in args.overrides):
+        if flags.get(key) is not None and str(flags[key]) != value:
+            raise UserError(f"{key} is {flags[key]} by an option and {value} by an override. Leave one out.")
     if args.epochs is not None:
         flags |= {"train.epochs": args.epochs, "train.min_iter": 0, "train.max_iter": "null"}
     overrides = [f"{key}={value}" for key, value in flags.items() if value is not None] + args.overrides
@@ -228,7 +236,7 @@ def _predict(args: Arguments) -> None:
     from .inference.predictor import Predictor
 
     overrides = [text for text in args.inputs if re.match(r"\+?\w+\.[\w.]+=", text) and not os.path.lexists(text)]
-    paths = [Path(text) for text in args.inputs if text not in overrides]
+    paths = [_path(text) for text in args.inputs if text not in overrides]
     shared = "device", "threshold", "classes", "size", "tile", "precision", "fast_paths"
     options = {key: getattr(args, key) for key in shared}
     predictor = Predictor(args.checkpoint, overrides=overrides, proposals_from=args.proposals_from, **options)
@@ -262,10 +270,11 @@ def _import_mmdet(args: Arguments) -> None:
 
 
 def _checkpoint(args: Arguments) -> "Checkpoint":
+    from .checkpoint.conventions import overridden_for_inference
     from .checkpoint.file import Checkpoint
 
     checkpoint = Checkpoint.load(args.checkpoint)
-    checkpoint.spec = checkpoint.spec.overridden(args.overrides)
+    checkpoint.spec = overridden_for_inference(checkpoint.spec, args.overrides)
     return checkpoint
 
 

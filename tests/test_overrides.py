@@ -5,6 +5,7 @@ from detectron2.config import LazyConfig
 from tiny import ATSS
 
 from guided_atss import UserError, load_config
+from guided_atss.cli import build_parser, main
 from guided_atss.config.settings import DataSettings, TrainSettings, read_settings
 
 
@@ -84,3 +85,13 @@ def test_a_piece_that_a_config_imports_does_not_spoil_saving_it(tmp_path):
 def test_a_config_loads_by_any_relative_path(monkeypatch, folder, name):
     monkeypatch.chdir(Path(__file__).parents[1] / folder)
     assert load_config(name).model.assigner._target_.__name__ == "FCOSAssigner"
+
+
+def test_an_option_and_an_override_may_not_disagree():
+    with pytest.raises(SystemExit, match=r"train\.output_dir is a by an option and b by an override"):
+        main(["train", "quick/default", "--output=a", "train.output_dir=b"])
+
+
+def test_a_home_folder_is_expanded_where_the_shell_leaves_it():
+    args = build_parser()[0].parse_args(["predict", "model.pth", "a.jpg", "--output=~/found"])
+    assert args.output == Path.home() / "found"

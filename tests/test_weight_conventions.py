@@ -14,6 +14,7 @@ from guided_atss.checkpoint.conventions import prepare_resume, spec_for_scoring
 from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.checkpoint.pretrained import load_pretrained
 from guided_atss.checkpoint.spec import ModelSpec
+from guided_atss.cli import main
 from guided_atss.commands.evaluate import evaluate_config
 from guided_atss.config.settings import DataSettings
 
@@ -198,3 +199,12 @@ def test_a_model_that_names_no_channel_order_gets_the_one_that_it_reports():
     content = dict(format=1, description=spec.stored(), model=spec.build().state_dict(), training={})
     older = Checkpoint.from_content(content, "older")
     assert older.spec.preprocessor.input_format == older.build().input_format == "BGR"
+
+
+@pytest.mark.parametrize("override", ["model.coder.stds=[1,1,1,1]", "model.input_format=BGR", CAFFE[2]])
+def test_inference_refuses_overrides_under_which_the_weights_mean_something_else(saved, override):
+    path, message = saved(), f"hold only for {override.partition('=')[0]}="
+    with pytest.raises(UserError, match=message):
+        Predictor(path, overrides=[override])
+    with pytest.raises(SystemExit, match=message):
+        main(["eval", path, "--data=photos", override])

@@ -11,7 +11,7 @@ from torch import nn
 from ..config.allowlist import Parts
 from ..config.nodes import TARGET
 from ..config.overrides import argument_defaults
-from ..modeling.meta_arch.base import PIXEL_KEYS, default_pixel_statistics
+from ..modeling.meta_arch.base import INPUT_KEYS, PIXEL_KEYS, default_pixel_statistics
 from ..modeling.roles import layer_prefixes
 from ..utils.console import logger
 from ..utils.errors import UserError
@@ -113,6 +113,15 @@ def spec_for_scoring(trained: ModelSpec, spec: ModelSpec, source: str) -> ModelS
     own_parts = {} if changes else spec.own_parts  # a config's own parts take arguments from no other file
     model = _merged(trained.model, spec.model)
     return dataclasses.replace(spec, model=model, pixel_rule=trained.pixel_rule, own_parts=own_parts)
+
+
+def overridden_for_inference(trained: ModelSpec, overrides: Sequence[str]) -> ModelSpec:
+    """With a user's overrides, unless they change how the weights read pixels or what their boxes mean."""
+    spec, unchanged = trained.overridden(overrides), trained.overridden([])  # both name their parts alike
+    for key, before, _ in _differences(unchanged.model, spec.model, spec.parts):
+        if key in INPUT_KEYS or key.endswith("stride_in_1x1") or _BOX_UNITS.search(key) or _ADAPTION.search(key):
+            raise UserError(f"The weights hold only for model.{key}={before}. Leave out its override, or fine-tune.")
+    return spec
 
 
 def _differences(theirs: Any, ours: Any, parts: Parts, key: str = "") -> Iterator[tuple[str, Any, Any]]:

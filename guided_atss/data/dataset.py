@@ -98,7 +98,7 @@ class Dataset:
             )
         scored = self.splits[val]
         if whole:
-            return Sides(records, scored, False, [])
+            return Sides(records, scored, False, self._flattery(val, history))
         records, held = self._set_aside_undivided(records, history)
         known = history.extended(self.fingerprints(records))
         fresh = list(compress(scored, unseen(scored, self.fingerprints(scored), known, whole_scenes=False)))
@@ -158,6 +158,15 @@ class Dataset:
         splits = {name: [r for r in records if r["file_name"] not in images] for name, records in self.splits.items()}
         problems = [problem for problem in self.problems if problem.image not in images]
         return replace(self, splits=splits, problems=problems + [Problem(Kind.SKIPPED, i) for i in sorted(images)])
+
+    def _flattery(self, name: str, history: History) -> list[str]:
+        """The note for a validation split that stays whole, if earlier training has seen a part of it."""
+        records = self.splits[name]
+        if not len(history.trained):
+            return []
+        seen = (~unseen(records, self.fingerprints(records), history, whole_scenes=False)).sum()
+        note = f"These weights trained on {seen} of the {len(records)} images of '{name}', so its scores flatter them."
+        return [note] if seen else []
 
     def _set_aside(self, name: str, history: History, reason: str) -> Sides:
         records = self.splits[name]

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from detectron2.structures import Instances
 
+from ..checkpoint.conventions import overridden_for_inference
 from ..checkpoint.file import Checkpoint
 from ..config.allowlist import import_parts
 from ..config.settings import FastPaths
@@ -69,7 +70,7 @@ class Predictor:
         check_threshold(threshold)
         loaded = Checkpoint.load(checkpoint)
         if changes := _as_texts(overrides) + ([] if size is None else [f"data.size={size}"]):
-            loaded.spec = loaded.spec.overridden(changes)
+            loaded.spec = overridden_for_inference(loaded.spec, changes)
         self.classes, self.threshold = loaded.spec.classes, threshold
         possible = [PROPOSAL_CLASS] if loaded.spec.only_proposes else self.classes
         self.reported_classes = possible if classes is None else _known_classes(classes, possible)

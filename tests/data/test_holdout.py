@@ -107,7 +107,7 @@ def test_check_finds_near_duplicates_across_named_splits(tmp_path, change):
     assert found == [f"{tmp_path}/val/copy.png: a near-duplicate of {tmp_path}/train/003.png in train"]
 
 
-def test_copies_of_training_images_validate_only_on_request(tmp_path):
+def test_copies_of_training_images_validate_only_on_request(tmp_path, caplog):
     add_scenes(tmp_path / "train", range(30))
     add(tmp_path / "val", "copy", scene(3).resize((2 * WIDTH, 2 * HEIGHT)))
     train, val = sides(tmp_path)
@@ -116,6 +116,11 @@ def test_copies_of_training_images_validate_only_on_request(tmp_path):
     add_scenes(tmp_path / "val", [50])
     assert sides(tmp_path) == [train | val, {"050"}]
     assert stems(load_dataset(tmp_path).training_splits(val="val")[1]) == {"050", "copy"}
+
+    data = TrainingData.load(DataSettings(str(tmp_path)), False)
+    swapped = TrainingData.load(DataSettings(str(tmp_path), train_split="val", val_split="train"), False)
+    swapped.follow(data.state_dict(), resume=False)
+    assert "trained on 30 of the 30 images of 'train', so its scores flatter" in caplog.text
 
 
 def test_a_fixed_camera_is_parted_by_its_objects_and_a_still_clip_is_refused(tmp_path, caplog):

@@ -202,6 +202,14 @@ def test_a_change_of_format_halfway_is_refused(tmp_path, most, rest):
         load_dataset(tmp_path).split()
 
 
+def test_labels_in_a_second_format_are_named(tmp_path):
+    write_voc(tmp_path)
+    write(tmp_path / "a.txt", "0 .5 .5 .1 .1")
+    dataset = load_dataset(tmp_path)
+    assert boxes_of(dataset) == PHOTOS and kinds(dataset) == ["UNUSED"]
+    assert "a.txt: not read, as its image has labels in another format" in dataset.problems[0].message
+
+
 def test_sources_that_are_no_data_set(tmp_path):
     for source, message in [
         (tmp_path / "gone", "no such folder"),

@@ -85,6 +85,9 @@ class Pairs:
                     self._add_unlabelled(split, image)
             split.name_by_path_if_needed(self.folder.relative)
         groups[0][0].problems += [Problem(Kind.UNUSED, f"{path}: has no image") for path in self.orphans]
+        if twice := [paths[0] for image, paths in self.rivals.items() if image in self.labels]:
+            message = f"{twice[0]}: not read, as its image has labels in another format ({len(twice):,} such files)"
+            groups[0][0].problems.append(Problem(Kind.UNUSED, message))
         return [split for split, _ in groups]
 
     def _add_unlabelled(self, split: Split, image: str) -> None:
