@@ -102,10 +102,11 @@ def calibrate(job: Job, run: Callable[[], object], layers: Iterable[tuple[str, n
                 logits = torch.cat([output.flatten() for output in outputs])
                 passing = job.cells_kept * len(logits) if role == "location" else CANDIDATES * job.batch
                 threshold = torch.tensor(0.01 if role == "location" else 0.05).logit().item()
-                layer.bias += threshold - logits.topk(int(passing)).values[-1]
+                layer.bias += threshold - logits.topk(max(1, min(int(passing), len(logits)))).values[-1]
 
 
 def _background_shift(logits: Tensor, passing: int, threshold: float = 0.001) -> Tensor:
     """What to add to the background logit, so that ``passing`` probabilities exceed the threshold."""
     odds = (logits[:, :-1] - logits[:, -1:]).double().exp()
-    return (odds / threshold - odds.sum(1, keepdim=True)).flatten().topk(passing).values[-1].log().float()
+    margins = (odds / threshold - odds.sum(1, keepdim=True)).flatten()
+    return margins.topk(min(passing, len(margins) // 2)).values[-1].log().float()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -22,17 +23,23 @@ class Runtime:
 
     @classmethod
     def place(cls, model: nn.Module, device: str | torch.device = "auto", precision: str = "auto") -> "Runtime":
-        """Move the model to the device, in channels-last layout, and choose its precision."""
+        """Move the model to the device, in channels-last layout, and choose its precision.
+
+        A model that is already there keeps its kernels, as in the validation of a training run.
+        """
         if precision != "auto" and precision not in PRECISIONS:
             raise UserError(f"The precision '{precision}' is unknown. Choose auto, {', '.join(PRECISIONS)}.")
         device = pick_device(device)
         if device.type == "cuda":
             torch.cuda.set_device(device)  # Triton launches on the current device
         model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        if precision != "auto":
-            return cls(device, PRECISIONS[precision])
         # Detectron2's own meta-architectures would round boxes and scores to half precision.
-        return cls(device, fastest_dtype(device) if isinstance(model, DetectorBase) else torch.float32)
+        usual = fastest_dtype(device) if isinstance(model, DetectorBase) else torch.float32
+        runtime, earlier = cls(device, PRECISIONS.get(precision, usual)), _placed.get(model)
+        if earlier is not None and (earlier.device, earlier.dtype) == (runtime.device, runtime.dtype):
+            return earlier
+        _placed[model] = runtime
+        return runtime
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -47,6 +54,9 @@ class Runtime:
 
     def __str__(self) -> str:
         return f"{self.device} in {self.precision}"
+
+
+_placed: WeakKeyDictionary[nn.Module, Runtime] = WeakKeyDictionary()
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:

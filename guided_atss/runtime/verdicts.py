@@ -34,7 +34,8 @@ class Verdict:
         return self.gain is not None and self.gain >= 1
 
     def __str__(self) -> str:
-        return self.failure or f"it matches the plain path, and a step is {self.gain:.2f} times as fast"
+        outcome = "and is faster" if self.faster else "but is slower"
+        return self.failure or f"it matches the plain path, {outcome}: a step runs at {self.gain:.1%} of its speed"
 
 
 def verdicts_for(runtime: Runtime, afresh: bool = False) -> dict[str, Verdict]:

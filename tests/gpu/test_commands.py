@@ -54,6 +54,7 @@ def test_train_resume_eval_and_predict(name, precision, root, trusted, request, 
     assert f"cuda:0 in {precision}" in log
     assert "Fast paths: graphs" in log and "trial: graphs" in (run / "config.yaml").read_text()
     assert "plain path's by" not in log, "a graph failed its check"
+    assert name != ATSS or "No CUDA graphs" not in log, "validation lost the kernels"
     assert places == {"cpu"}
     assert all(weight.isfinite().all() for weight in checkpoint["model"].values())
 
