@@ -72,8 +72,9 @@ class Criterion:
         boxes = torch.where(positive[..., None], take(gt.boxes, objects), anchor_boxes)
 
         weights = {"uniform": positive}  # each is (N, R), and zero but at positives
-        soft = quality is not None or getattr(self.class_loss, "needs_quality", False)
-        natural = "centerness" if predictions.centerness is not None else "quality" if soft else "uniform"
+        learns_quality = getattr(self.class_loss, "needs_quality", False)
+        soft = quality is not None or learns_quality
+        natural = "centerness" if predictions.centerness is not None else "quality" if learns_quality else "uniform"
         box_weighting = self.box_weighting or natural
         if soft or "quality" in (box_weighting, self.normalizer):
             if quality is None:
