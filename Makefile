@@ -24,12 +24,12 @@ test: env .conda/.triton
 	$(BIN)/ruff check $(NOT_OURS) .
 	$(BIN)/ruff format --check $(NOT_OURS) .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 # The tests with every dependency at its declared lower bound, in an environment of their own. Needs a conda tool.
 LOWEST ?= $(CURDIR)/.lowest
 test-lowest: $(LOWEST)/.installed
-	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest -n 2
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest -n 2 --dist worksteal
 
 $(LOWEST)/.installed: environment.yml setup.cfg
 	mkdir -p build

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -6,6 +7,8 @@ from hypothesis import settings
 
 from guided_atss.data.scenes import write_scenes
 
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup or in the background, these two would be ignored
+signal.signal(signal.SIGINT, signal.default_int_handler)
 torch.backends.cudnn.allow_tf32 = False
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -22,3 +25,8 @@ def scenes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scenes")
     write_scenes(folder, {"train": 8, "val": 4}, size=(96, 64))
     return folder
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests start first, so that no worker is left alone with them at the end."""
+    items.sort(key=lambda item: item.path.name != "test_pretend_gpu.py")

@@ -6,7 +6,7 @@ import pytest
 import torch
 from tiny import ATSS, GUIDED_ATSS, guided, shrinking
 
-from guided_atss import load_config
+from guided_atss import Trainer, load_config
 from guided_atss.cli import main
 from guided_atss.data.scenes import write_scenes
 
@@ -23,7 +23,7 @@ def root(tmp_path_factory):
 
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-def test_train_resume_eval_and_predict(name, precision, root, trusted, request, capsys):
+def test_train_resume_eval_and_predict(name, precision, root, trusted, request, capsys, monkeypatch):
     def command(*arguments):
         main(list(map(str, arguments)))
 
@@ -47,8 +47,10 @@ def test_train_resume_eval_and_predict(name, precision, root, trusted, request, 
         for_eval, for_predict = ["--proposals", proposals], ["--proposals-from", rpn]
 
     train = ["train", name, *data, "--output", run, *settings, "train.eval_period=0"]
-    command(*train, "train.max_iter=3", "train.checkpoint_period=3")
-    command(*train, "train.max_iter=4", "--resume")
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "write_report", lambda self: None)  # the resumed run draws it
+        command(*train, "train.max_iter=2")
+    command(*train, "train.max_iter=3", "--resume")
     log, places = (run / "log.txt").read_text(), set()
     checkpoint = torch.load(run / "model_final.pth", map_location=lambda storage, place: places.add(place) or storage)
     assert f"cuda:0 in {precision}" in log

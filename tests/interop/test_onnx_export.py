@@ -25,12 +25,19 @@ from guided_atss.utils.outputs import is_sealed
 
 ROOT = Path(__file__).parents[2]
 SHALLOW = "model.head.depth=1"  # tracing takes time for each layer
+
+
+def two_levels(stage="model"):
+    """And for each level. FCOS, RetinaNet and the R-CNN keep all of theirs."""
+    return f"{stage}.in_features=[p3,p4]", f"{stage}.anchor_generator.strides=[8,16]"
+
+
 MODELS = {
     "fcos": (str(ROOT / "projects/ATSS/fcos.py"), SHALLOW, "model.head.box_bias=2.0"),
     "retinanet": (guided("retinanet"), SHALLOW, "model.input_format=BGR"),
-    "ga_retinanet": (guided("ga_retinanet"), SHALLOW),
+    "ga_retinanet": (guided("ga_retinanet"), SHALLOW, *two_levels()),
     "ga_faster_rcnn": (guided("ga_faster_rcnn"),),
-    "guided_atss": (GUIDED_ATSS, SHALLOW, "backbone=test_vit", "model.backbone.bottom_up.stride=8"),
+    "guided_atss": (GUIDED_ATSS, SHALLOW, *two_levels(), "backbone=test_vit", "model.backbone.bottom_up.stride=8"),
 }
 
 
@@ -82,7 +89,7 @@ def test_a_moved_run_without_its_data_predicts_and_exports_and_the_docs_example_
 ):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(scenes, "data")
-    overrides = [*shrinking(ATSS), SHALLOW, "model.head.prior=0.1", "model.backbone.bottom_up.norm=BN"]
+    overrides = [*shrinking(ATSS), SHALLOW, *two_levels(), "model.head.prior=0.1", "model.backbone.bottom_up.norm=BN"]
     main(["train", ATSS, "--data=data", "--output=run", *overrides])
     Image.open("data/val/0001.jpg").resize((150, 90)).save("photo.jpg")
     shutil.rmtree("data")
@@ -149,8 +156,12 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_written(tmp_path):
 
 def test_a_threshold_means_what_it_does_in_predict(tmp_path):
     """Centerness lowers the scores after the model's own threshold has been applied."""
-    model, checkpoint, path = tiny_model(ATSS, SHALLOW, lively=True), tmp_path / "model.pth", tmp_path / "model.onnx"
-    Checkpoint(tiny_spec(ATSS, SHALLOW), model.state_dict()).save(checkpoint)
+    model, checkpoint, path = (
+        tiny_model(ATSS, SHALLOW, *two_levels(), lively=True),
+        tmp_path / "model.pth",
+        tmp_path / "model.onnx",
+    )
+    Checkpoint(tiny_spec(ATSS, SHALLOW, *two_levels()), model.state_dict()).save(checkpoint)
     images = noise(1, 64, 96)
     scores = Predictor(checkpoint, device="cpu", precision="float32")(images[0, ..., ::-1])["instances"].scores
     threshold = float(scores[1]) - 1e-3  # above the default, which the override replaces
@@ -169,9 +180,10 @@ def test_a_threshold_means_what_it_does_in_predict(tmp_path):
 
 def test_proposals_with_very_low_scores_keep_their_order(tmp_path):
     """A trained RPN scores most of its thousand proposals far below 1e-4."""
-    model = tiny_model(guided("rpn"), lively=True)
+    config = guided("rpn"), *two_levels("model.proposal_generator")
+    model = tiny_model(*config, lively=True)
     model.proposal_generator.head.cls_score.bias.data.fill_(-20)
-    Checkpoint(tiny_spec(guided("rpn")), model.state_dict()).save(tmp_path / "model.pth")
+    Checkpoint(tiny_spec(*config), model.state_dict()).save(tmp_path / "model.pth")
     main(["export", str(tmp_path / "model.pth"), str(tmp_path / "model.onnx")])
     images = noise(1, 64, 96)
     (ours,) = run_onnx(open_session(str(tmp_path / "model.onnx")), images)
