@@ -9,7 +9,7 @@ from detectron2.structures import Boxes
 from detectron2.utils.events import EventStorage
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import random_boxes, random_input
+from tiny import guided, random_boxes, random_input, tiny_model
 
 from guided_atss.modeling import BatchedROIHeads, BoxPredictor, GroundTruth, Pooler
 from guided_atss.modeling.dense.criterion import divide_terms
@@ -84,3 +84,10 @@ def test_a_box_is_left_out_if_half_of_it_is_in_a_crowd_and_it_is_on_no_object():
     boxes = torch.tensor([[0.0, 0, 10, 10], [4, 0, 14, 10], [6, 0, 16, 10], [0, 20, 10, 30], [50, 50, 60, 60]])
     crowds, objects = torch.tensor([[0.0, 0, 10, 40], [0, 0, 0, 0]]), torch.tensor([[0.0, 20, 10, 32]])
     assert outside_crowds(boxes, objects, crowds).tolist() == [False, False, True, True, True]
+
+
+def test_every_loss_of_ones_own_heads_is_trained_on_whatever_its_name():
+    model = tiny_model(guided("ga_cascade_rcnn"))
+    model.roi_heads.register_forward_hook(lambda heads, inputs, output: ([], {"contrast": torch.tensor(2.0)}))
+    with EventStorage():
+        assert model([random_input()])["loss_contrast"] == 2

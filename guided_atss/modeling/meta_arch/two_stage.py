@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from detectron2.modeling import ROIHeads
 from detectron2.structures import Instances
 from torch import Tensor
@@ -69,9 +70,10 @@ def _without_crowded(proposals: Instances, objects: Instances, crowds: Tensor | 
 
 def _as_terms(losses: dict[str, Tensor], sampled: list[Instances], num_classes: int) -> dict[str, LossTerm]:
     """Detectron2's losses are means: of masks over the sampled positives, and otherwise over the whole sample."""
-    positives = sum((image.gt_classes < num_classes).sum() for image in sampled)
     terms = {}
     for name, loss in losses.items():
-        count = positives if name == "loss_mask" and sampled else loss.new_full((), max(1, sum(map(len, sampled))))
-        terms[name] = LossTerm(loss * count, count)
+        count = loss.new_full((), max(1, sum(map(len, sampled))))
+        if name == "loss_mask" and sampled and sampled[0].has("gt_classes"):
+            count = (torch.cat([image.gt_classes for image in sampled]) < num_classes).sum()
+        terms[name if name.startswith("loss") else f"loss_{name}"] = LossTerm(loss * count, count)  # not a statistic
     return terms
