@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -26,18 +26,28 @@ def windows(
     Args:
         held_pixels: how many an item keeps in memory while it waits.
     """
-    pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
+    pool, closed, running = ThreadPoolExecutor(min(8, os.cpu_count() or 1)), threading.Event(), set()
+
+    def unless_closed(item: Item) -> Done:
+        running.add(threading.current_thread())
+        if closed.is_set():
+            raise CancelledError
+        return work(item)
+
     try:
         pending: list[Future[Done]] = []
         for group in _groups(items, held_pixels):
-            started, pending = pending, [pool.submit(work, item) for item in group]
+            started, pending = pending, [pool.submit(unless_closed, item) for item in group]
             if started:
                 yield [future.result() for future in started]
             del started
         if pending:
             yield [future.result() for future in pending]
     finally:
+        closed.set()
         pool.shutdown(cancel_futures=True)
+        for thread in list(running):  # a stop that comes while the pool starts a thread makes it forget that one
+            thread.join()
 
 
 def _groups(items: Iterable[Item], held_pixels: Callable[[Item], int]) -> Iterator[list[Item]]:

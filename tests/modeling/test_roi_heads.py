@@ -22,14 +22,16 @@ from guided_atss.modeling.structures import Detections
 def test_values_and_gradients_equal_detectron2s(seed, size, bins):
     torch.manual_seed(seed)
     strides, (height, width) = (4, 8, 16, 32), size
-    maps = [torch.randn(3, 2, height // s, width // s, requires_grad=True) for s in strides]
+    maps = [torch.randn(3, 2, height // s, width // s, dtype=torch.float64, requires_grad=True) for s in strides]
     awkward = torch.tensor([[0, 0, width, height], [0, 5, width, 6], [9, 9, 9, 9], [-40, -40, 20, 20.0]])
     boxes = [Boxes(random_boxes(9, *size)), Boxes(torch.zeros(0, 4)), Boxes(torch.cat([awkward, awkward + 30.3]))]
+    for image in boxes:
+        image.tensor = image.tensor.double()
     results = []
     for kind in Pooler, ROIPooler:
         pooled = kind(bins, [1 / s for s in strides], 0, "ROIAlignV2")(maps, boxes)
         results.append([pooled, *torch.autograd.grad(pooled.square().sum(), maps)])
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(*results, rtol=1e-7, atol=1e-7)
 
 
 def roi_heads(kind, matcher, agnostic):

@@ -51,8 +51,9 @@ def test_maps_have_the_declared_shapes_and_never_meet_the_host(name, stride, fin
 
 @pytest.mark.parametrize("stride", [8, 16, 32])
 def test_a_token_lies_over_its_pixels(stride):
+    torch.manual_seed(0)
     trunk, images = ViT(name="test_vit", stride=stride).eval(), torch.zeros(2, 3, 96, 160)
-    images[1, :, stride : 2 * stride, 3 * stride : 4 * stride] = 5
+    images[1, :, stride : 2 * stride, 3 * stride : 4 * stride] = 1e-3  # faint, or the norms would even out the tokens
     blank, marked = trunk(images)
     assert divmod((marked - blank).norm(dim=0).argmax().item(), 160 // stride) == (1, 3)
 
