@@ -16,7 +16,7 @@ from ..modeling.anchors import SIZE_DIVISIBILITY
 from ..modeling.dense.stage import DenseOutput, DenseStage
 from ..modeling.meta_arch.base import Batch, DetectorBase
 from ..utils.console import logger
-from ..utils.errors import UserError
+from ..utils.errors import UserError, first_line
 from .comparing import probe, require_close
 from .device import cudnn_tuning
 from .machine import expose_tools, missing_tools
@@ -96,5 +96,4 @@ def _try_compiling(model: DetectorBase, batch: Batch, options: dict[str, Any]) -
         for module, attributes in plain.items():
             vars(module).clear()
             vars(module).update(attributes)
-        reason = str(error).strip().partition("\n")[0]
-        logger.warning(f"The compiled model is off: {reason}. Going on without it.")
+        logger.warning(f"The compiled model is off: {first_line(error)}. Going on without it.")

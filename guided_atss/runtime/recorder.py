@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..ops.kernels import use_kernel
+from ..utils.errors import first_line
 from .comparing import tensors_in
 
 Result = TypeVar("Result")
@@ -51,7 +52,7 @@ class Recorder:
             generator.graphsafe_set_state(generator.clone_state())
             if isinstance(error, torch.OutOfMemoryError):
                 raise
-            raise NotRecordable(f"recording failed ({str(error).strip().splitlines()[0]})") from error
+            raise NotRecordable(f"recording failed ({first_line(error)})") from error
         finally:
             if collects:
                 gc.enable()

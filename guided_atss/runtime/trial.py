@@ -16,6 +16,7 @@ from ..config.settings import FAST_PATHS
 from ..modeling.meta_arch.base import DetectorBase
 from ..ops.kernels import KERNELS
 from ..ops.pyramid import LevelShapes
+from ..utils.errors import first_line
 from .comparing import Mismatch
 from .cuda_graphs import GraphRunner
 from .device import Runtime
@@ -54,9 +55,10 @@ class Trial:
             chosen = [earlier for earlier, verdict in verdicts.items() if verdict.faster]
             try:
                 verdicts[name] = Verdict(gain=self._try(name, chosen, model, runtime))
+            except Mismatch as error:
+                verdicts[name] = Verdict(failure=first_line(error))
             except Exception as error:
-                reason = str(error) if isinstance(error, Mismatch) else f"{type(error).__name__}: {error}"
-                verdicts[name] = Verdict(failure=reason.strip().splitlines()[0][:300])
+                verdicts[name] = Verdict(failure=f"{type(error).__name__}: {first_line(error)}")
             write_verdicts(results, verdicts)
             if verdicts[name].failure:
                 return

@@ -20,6 +20,11 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
+def first_line(error: BaseException) -> str:
+    """Of a library's message, which may go on for pages."""
+    return str(error).strip().partition("\n")[0][:300]
+
+
 @contextmanager
 def as_user_error(what: str) -> Iterator[None]:
     """Around the first use of a user's settings, where an ill-typed value can raise nearly anything."""

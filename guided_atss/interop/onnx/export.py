@@ -13,7 +13,7 @@ from onnxscript import optimizer
 
 from ...checkpoint.spec import ModelSpec
 from ...evaluation.objects import PROPOSAL_CATEGORY_ID, PROPOSAL_CLASS
-from ...utils.errors import UserError
+from ...utils.errors import UserError, first_line
 from ...utils.outputs import sealed
 from .graph import OUTPUTS, TensorDetector
 from .ops import OPSET, TRANSLATIONS, correct_bicubic
@@ -48,7 +48,7 @@ def to_onnx(detector: TensorDetector, spec: ModelSpec) -> onnx.ModelProto:
             optimizer.fold_constants(program.model)
             optimizer.remove_unused_nodes(program.model)
     except torch.onnx.OnnxExporterError as error:
-        reason = str(error.__cause__ or error).strip().partition("\n")[0][:300]
+        reason = first_line(error.__cause__ or error)
         raise UserError(f"A part of this model has no form in ONNX: {reason}") from error
     model = program.model_proto
     correct_bicubic(model.graph)
