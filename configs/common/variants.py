@@ -1,6 +1,8 @@
 """Changes that apply to any model."""
 
 from detectron2.config import LazyCall as L
+from detectron2.layers import ShapeSpec
+from detectron2.modeling.roi_heads import MaskRCNNConvUpsampleHead
 
 from guided_atss.modeling import QualityFocalLoss
 
@@ -29,6 +31,20 @@ def use_caffe_style(model, train):
     model.update(pixel_mean=[103.53, 116.28, 123.675], pixel_std=[1.0, 1.0, 1.0], input_format="BGR")
     model.backbone.bottom_up.update(stride_in_1x1=True, norm="frozen")
     train.init_checkpoint = f"detectron2://ImageNetPretrained/MSRA/R-{model.backbone.bottom_up.depth}.pkl"
+
+
+def add_masks(model, data, channels):
+    """Makes a Faster R-CNN a Mask R-CNN."""
+    data.masks = True
+    model.roi_heads.update(
+        mask_in_features="${.box_in_features}",
+        mask_pooler={**model.roi_heads.box_pooler, "output_size": 14},
+        mask_head=L(MaskRCNNConvUpsampleHead)(
+            input_shape=L(ShapeSpec)(channels="${....backbone.out_channels}", height=14, width=14),
+            num_classes="${..num_classes}",
+            conv_dims=[channels] * 5,
+        ),
+    )
 
 
 def drop_second_stage(model):

@@ -11,10 +11,12 @@ from detectron2.checkpoint.c2_model_loading import align_and_update_state_dicts
 from detectron2.utils.file_io import PathManager
 from torch import Tensor, nn
 
-from ..modeling.roles import layer_prefixes, pretrained_prefix
+from ..modeling.roles import pretrained_prefix
 from ..utils.console import logger
 from ..utils.errors import UserError
 from ..utils.pickles import read_pickle
+from ..utils.text import printable
+from .class_layers import rearranged
 from .conventions import InputConventions, outdated_layers
 from .file import Checkpoint, read_tensors
 from .spec import ModelSpec
@@ -36,7 +38,7 @@ class Weights(NamedTuple):
 def load_pretrained(model: nn.Module, spec: ModelSpec, source: str) -> Checkpoint | None:
     """Load what fits, say what does not, and return the checkpoint if it is ours.
 
-    Layers start afresh where the classes or the boxes' units differ.
+    Classes are matched by name. Layers start afresh where the boxes' units differ.
     """
     is_timm = source.startswith("timm/") and not Path(source).exists()
     weights, trained, conventions = _timm_weights(model, source) if is_timm else read_weights(source, model)
@@ -47,7 +49,8 @@ def load_pretrained(model: nn.Module, spec: ModelSpec, source: str) -> Checkpoin
             logger.info(f"{source} was trained with another model.{key}, so the layers that follow it start afresh.")
             stale += layers
         if trained.spec.classes != spec.classes:
-            stale += [name for name in layer_prefixes(model, "class_layers") if "proposal_generator." not in name]
+            weights = rearranged(model, weights, trained.spec.classes, spec.classes)
+            logger.info(_class_changes(trained.spec.classes, spec.classes))
     if conventions is not None:
         conventions.apply_to(spec, source, model)
 
@@ -78,6 +81,15 @@ def read_weights(source: str, model: nn.Module | None = None) -> Weights:
         weights = align_and_update_state_dicts(own, weights, c2_conversion=caffe2)
         weights = {name if name in own else prefix + name: tensor for name, tensor in weights.items()}
     return Weights(weights, None, _recorded_conventions(stored) or _BY_AUTHOR.get(author))
+
+
+def _class_changes(before: list[str], after: list[str]) -> str:
+    groups = {
+        "Classes that keep their weights": [name for name in after if name in before],
+        "New classes": [name for name in after if name not in before],
+        "Dropped classes": [name for name in before if name not in after],
+    }
+    return printable(" ".join(f"{title}: {', '.join(names):.300}." for title, names in groups.items() if names))
 
 
 def _recorded_conventions(state: dict) -> InputConventions | None:

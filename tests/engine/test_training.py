@@ -16,7 +16,8 @@ from tiny import ATSS, guided, random_input, tiny_config, tiny_model, tiny_spec
 from guided_atss import Trainer, UserError
 from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.checkpoint.pretrained import load_pretrained
-from guided_atss.config.settings import TrainSettings
+from guided_atss.checkpoint.spec import ModelSpec
+from guided_atss.config.settings import DataSettings, TrainSettings
 from guided_atss.engine.checkpointer import storable
 from guided_atss.engine.solver import ScheduleConfig
 from guided_atss.engine.step import Step
@@ -203,6 +204,27 @@ def test_fine_tuning_to_other_classes_resets_only_the_class_layer(tmp_path, capl
     assert changed == ["head.cls_score.weight", "head.cls_score.bias"]
     assert model.head.cls_score.bias.tolist() == pytest.approx([-math.log(99)] * 3)
     assert "Starting afresh: head.cls_score." in caplog.text
+
+
+@pytest.mark.parametrize(
+    "name", ["quick/atss_R_18", guided("retinanet"), guided("ga_mask_rcnn"), guided("ga_cascade_rcnn")]
+)
+def test_classes_whose_names_stay_detect_the_same_after_others_are_added(tmp_path, name):
+    trained, spec = tiny_model(name, lively=True).eval(), tiny_spec(name)
+    for layer in [] if "rcnn" in name else [trained.head.cls_score]:
+        torch.nn.init.normal_(layer.bias, -1)
+    Checkpoint(spec, trained.state_dict()).save(tmp_path / "theirs.pth")
+    classes = ["triangle", "star", "ellipse", "rectangle", "ring"]
+    grown = ModelSpec.of(tiny_config(name).model, DataSettings(size=64, max_size=96), classes, [1, 2, 3, 4, 5])
+    model = grown.build().eval()
+    load_pretrained(model, grown, str(tmp_path / "theirs.pth"))
+    with torch.no_grad():
+        before, after = (one([random_input()])[0]["instances"] for one in (trained, model))
+    assert len(before) > 10
+    assert [classes[index] for index in after.pred_classes] == [spec.classes[index] for index in before.pred_classes]
+    torch.testing.assert_close(after.scores, before.scores)
+    torch.testing.assert_close(after.pred_boxes.tensor, before.pred_boxes.tensor)
+    assert not before.has("pred_masks") or torch.equal(after.pred_masks, before.pred_masks)
 
 
 @pytest.mark.parametrize(
