@@ -24,6 +24,7 @@ def use_light_guided_head(model):
     model.guide.location.update(at_positives=True, loss_weight=0.1)
     model.assigner.match_every_object = True
     model.criterion.class_loss = L(QualityFocalLoss)()
+    model.selector.vote_threshold = 0.5
 
 
 def use_caffe_style(model, train):

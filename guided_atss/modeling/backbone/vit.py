@@ -8,11 +8,13 @@ from detectron2.modeling import Backbone
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ...ops.attention import attention
 from ...utils.errors import did_you_mean
 from ..dense.head import GroupNormReLU
 
 TAPS = 4  # evenly spaced blocks whose tokens the pyramid reads
 NORM_GROUPS = 8
+PLAIN_ATTENTION = {"qkv", "q_norm", "k_norm", "attn_drop", "norm", "proj", "proj_drop"}  # timm's layers
 DETAIL_CHANNELS = (3, 16, 32, 64, 64)  # of the image, and at strides 2, 4, 8 and 16
 
 
@@ -61,6 +63,10 @@ class ViT(nn.Module):
             name, pretrained=False, num_classes=0, dynamic_img_size=True, drop_path_rate=drop_path_rate
         )
         network.attn_pool = network.fc_norm = None  # a classifier's
+        for block in network.blocks:
+            layers = getattr(block, "attn", None)
+            if type(layers) is timm.layers.Attention and set(dict(layers.named_children())) == PLAIN_ATTENTION:
+                block.attn = _Attention(layers)
         self.network, depth = network, len(network.blocks)
         if trained_blocks is not None and not 0 <= trained_blocks <= depth:
             raise ValueError(f"trained_blocks must be from 0 to {name}'s {depth}, or null, not {trained_blocks!r}")
@@ -90,6 +96,21 @@ class ViT(nn.Module):
         for from_last, block in enumerate(reversed(blocks)):
             factors |= dict.fromkeys(block.parameters(), self.layer_decay**from_last)
         return factors | dict.fromkeys(self.network.norm.parameters(), 1.0)
+
+
+class _Attention(nn.Module):
+    """The layers of timm's plain attention, under their own names, round our operator. There is no dropout."""
+
+    def __init__(self, layers: Any) -> None:
+        super().__init__()
+        self.num_heads = layers.num_heads
+        self.qkv, self.q_norm, self.k_norm = layers.qkv, layers.q_norm, layers.k_norm
+        self.norm, self.proj = layers.norm, layers.proj
+
+    def forward(self, tokens: Tensor, attn_mask: None = None, is_causal: bool = False) -> Tensor:
+        query, key, value = self.qkv(tokens).unflatten(2, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+        attended = attention(self.q_norm(query).to(value.dtype), self.k_norm(key).to(value.dtype), value)
+        return self.proj(self.norm(attended.transpose(1, 2).flatten(2)))
 
 
 class ViTPyramid(Backbone):

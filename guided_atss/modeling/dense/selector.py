@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...ops.boxes import clip, nonempty
+from ...ops.boxes import clip, iou, nonempty
 from ...ops.nms import DROPPED, nms
 from ...ops.pyramid import take
 from ..anchors import Anchors
@@ -19,6 +19,8 @@ class Selector:
         candidates: how many to take from each level; by default ten times ``max_detections``.
         rank: take the best anchor-class "pairs", or the best "anchors" with all their classes (GA-RetinaNet).
         nms_within: boxes suppress each other within a "class", or within a "level" (proposals).
+        vote_threshold: a kept box becomes the mean of the candidates of its class or level (box voting). Each weighs
+            its squared score times the amount by which its IoU with that box exceeds this. None takes no vote.
     """
 
     def __init__(
@@ -30,14 +32,17 @@ class Selector:
         max_detections: int = 100,
         rank: str = "pairs",
         nms_within: str = "class",
+        vote_threshold: float | None = None,
     ) -> None:
         if rank not in ("pairs", "anchors"):
             raise ValueError(f"rank must be 'pairs' or 'anchors', not {rank!r}")
         if nms_within not in ("class", "level"):
             raise ValueError(f"nms_within must be 'class' or 'level', not {nms_within!r}")
+        if vote_threshold is not None and not 0 < vote_threshold < 1:
+            raise ValueError(f"vote_threshold must be an IoU between 0 and 1, or null, not {vote_threshold!r}")
         self.score_threshold, self.nms_threshold = score_threshold, nms_threshold
         self.candidates, self.max_detections = candidates or 10 * max_detections, max_detections
-        self.rank, self.nms_within = rank, nms_within
+        self.rank, self.nms_within, self.vote_threshold = rank, nms_within, vote_threshold
 
     def __call__(self, predictions: Predictions, anchors: Anchors, coder: Coder, image_sizes: Tensor) -> Detections:
         best_logits = predictions.logits.amax(-1).masked_fill(~anchors.valid, -torch.inf)
@@ -57,8 +62,13 @@ class Selector:
 
         groups = classes if self.nms_within == "class" else chosen.strides.long()
         kept = nms(boxes, torch.where(live, scores, DROPPED), groups, self.nms_threshold, self.max_detections)
-        boxes, scores, classes, logits = (take(field, kept.clamp(min=0)) for field in (boxes, scores, classes, logits))
-        return Detections(boxes, scores, classes, logits, kept >= 0)
+        best = Detections(*(take(field, kept.clamp(min=0)) for field in (boxes, scores, classes, logits)), kept >= 0)
+        if self.vote_threshold is None:
+            return best
+        overlaps = iou(best.boxes[:, :, None], boxes[:, None])  # (N, D, C)
+        voters = live[:, None] & (take(groups, kept.clamp(min=0))[..., None] == groups[:, None])
+        weights = voters * scores[:, None] ** 2 * (overlaps - self.vote_threshold).clamp(min=0)
+        return best._replace(boxes=clip(_weighted_means(best.boxes, boxes, weights), image_sizes))
 
     def _pair_with_classes(self, index: Tensor, logits: Tensor, valid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """A level's best pairs all belong to its best anchors, so only those are searched."""
@@ -69,6 +79,14 @@ class Selector:
         else:
             pairs = torch.arange(logits.shape[1], device=logits.device).expand_as(logits)
         return index.gather(1, pairs // num_classes), pairs % num_classes, logits.gather(1, pairs)
+
+
+def _weighted_means(kept: Tensor, candidates: Tensor, weights: Tensor) -> Tensor:
+    """Of ``(N, C, 4)`` candidates under ``(N, D, C)`` weights. A box with no weights stays as it is."""
+    total = weights.sum(2, keepdim=True)
+    # Spelled out, because autocast would round a matrix product, and with it the boxes.
+    sums = torch.stack([(weights * side[:, None]).sum(2) for side in candidates.unbind(2)], 2)
+    return torch.where(total > 0, sums / total, kept)
 
 
 def _top(values: Tensor, k: int) -> Tensor:

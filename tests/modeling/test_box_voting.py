@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+from guided_atss.modeling import AnchorGenerator, Selector
+from guided_atss.modeling.structures import Predictions
+
+
+class AsGiven:
+    def decode(self, deltas, anchors):
+        return deltas
+
+
+def select(rows, **options):
+    """Rows are a box, its class and its score."""
+    boxes, classes, scores = (torch.tensor(column) for column in zip(*rows, strict=True))
+    logits = torch.full((len(rows), 2), -20.0).scatter(1, classes[:, None], scores.logit()[:, None])
+    sizes = torch.tensor([[100, 100]])
+    anchors = AnchorGenerator(strides=[8], scales=[8.0])([(1, len(rows))], sizes)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = Selector(**options)(Predictions(logits[None], boxes[None].float(), None), anchors, AsGiven(), sizes)
+    assert found.boxes.isfinite().all()
+    return found.unpad()[0]
+
+
+def test_a_kept_box_is_the_weighted_mean_of_its_class_near_it():
+    rows = [
+        ([0, 0, 10, 10], 0, 0.8),  # weighs 0.64 * 0.5
+        ([0, 0, 10, 8], 0, 0.5),  # weighs 0.25 * 0.3
+        ([0, 0, 10, 9], 1, 0.7),  # another class
+        ([0, 0, 9, 10], 0, 0.04),  # under the score threshold
+        ([7, 0, 10, 10], 0, 0.6),  # overlaps too little
+    ]
+    plain, voted = select(rows), select(rows, vote_threshold=0.5)
+    bottom = (0.32 * 10 + 0.075 * 8) / 0.395
+    torch.testing.assert_close(voted.boxes, torch.tensor([[0, 0, 10, bottom], [0, 0, 10, 9], [7, 0, 10, 10]]))
+    assert torch.equal(voted.scores, plain.scores) and torch.equal(voted.classes, plain.classes)
+
+
+def test_a_threshold_that_is_no_iou_is_refused():
+    with pytest.raises(ValueError, match="vote_threshold"):
+        Selector(vote_threshold=50)
