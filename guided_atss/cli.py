@@ -16,7 +16,7 @@ from .utils.encoding import restart_in_utf8
 from .utils.errors import UserError, exit_on_user_error
 
 if TYPE_CHECKING:
-    from .checkpoint.file import Checkpoint
+    from .checkpoint.info import ModelInfo
     from .config.settings import DataSettings
 
 Arguments = argparse.Namespace
@@ -54,17 +54,23 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     parser = argparse.ArgumentParser(prog="guided-atss", description="ATSS and Guided Anchoring for Detectron2.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: Callable[[Arguments], None], runs_model: bool = False) -> Callable[..., object]:
+    def command(
+        name: str, run: Callable[[Arguments], None], runs_model: bool = False, onnx: bool = False
+    ) -> Callable[..., object]:
         own = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
         own.set_defaults(run=run)
         own.add_argument("--import", dest="imports", action="append", default=[], metavar="MODULE", help=IMPORT_HELP)
         if runs_model:
-            own.add_argument("checkpoint", type=_path, help="such as RUN/model_best.pth")
+            own.add_argument(
+                "checkpoint", type=_path, help="such as RUN/model_best.pth" + onnx * ", or an exported .onnx"
+            )
             own.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
             own.add_argument("--precision", default="auto", choices=["auto", "bfloat16", "float16", "float32"])
             own.add_argument(
                 "--fast-paths", default="auto", metavar="NAMES", help="on a GPU: auto, off, or nms,graphs..."
             )
+        if onnx:
+            own.add_argument("--runtime", default="auto", choices=["auto", "onnxruntime", "openvino"], help="for ONNX")
         return own.add_argument
 
     add = command("demo", _demo)
@@ -97,7 +103,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add("--overwrite", action="store_true", help="replace the run in the folder")
     add("overrides", nargs="*", metavar="key=value")
 
-    add = command("eval", _eval, runs_model=True)
+    add = command("eval", _eval, runs_model=True, onnx=True)
     add("--data", required=True, action="append", help=DATA_HELP)
     add("--split", metavar="NAME", help="score all of it (default: val, else test, less what the model trained on)")
     add("--skip-bad-images", action="store_true", help=SKIP_HELP)
@@ -107,7 +113,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add("--json", action="store_true", help="print only JSON")
     add("overrides", nargs="*", metavar="key=value", help="such as data.size=640")
 
-    add = command("predict", _predict, runs_model=True)
+    add = command("predict", _predict, runs_model=True, onnx=True)
     add("inputs", nargs="+", metavar="INPUT", help="images, folders, videos and key=value overrides")
     add("--output", type=_path, required=True, metavar="DIR", help="gets predictions.json, counts.csv and pictures")
     add("--threshold", type=float, default=0.3, metavar="T", help="the lowest score to keep (default: 0.3)")
@@ -213,17 +219,20 @@ def _train(args: Arguments) -> None:
 
 
 def _eval(args: Arguments) -> None:
-    """Score a checkpoint on a split."""
+    """Score a model on a split."""
     from .commands.evaluate import evaluate
+    from .inference.loading import load_model
 
-    checkpoint, data = _checkpoint_and_data(args)
+    model = load_model(args.checkpoint, args.overrides)
+    data = _data(args, model.info)
     data.proposals = args.proposals
     evaluate(
-        checkpoint,
+        model,
         data,
         device=args.device,
         precision=args.precision,
         fast_paths=args.fast_paths,
+        runtime=args.runtime,
         tile=args.tile,
         output_dir=args.output,
         as_json=args.json,
@@ -237,7 +246,7 @@ def _predict(args: Arguments) -> None:
 
     overrides = [text for text in args.inputs if re.match(r"\+?\w+\.[\w.]+=", text) and not os.path.lexists(text)]
     paths = [_path(text) for text in args.inputs if text not in overrides]
-    shared = "device", "threshold", "classes", "size", "tile", "precision", "fast_paths"
+    shared = "device", "threshold", "classes", "size", "tile", "precision", "fast_paths", "runtime"
     options = {key: getattr(args, key) for key in shared}
     predictor = Predictor(args.checkpoint, overrides=overrides, proposals_from=args.proposals_from, **options)
     wanted = dict(pictures=not args.no_pictures, show_anchors=args.show_anchors, crops=args.crops)
@@ -247,16 +256,19 @@ def _predict(args: Arguments) -> None:
 def _proposals(args: Arguments) -> None:
     """Save a checkpoint's region proposals, for Fast R-CNN."""
     from .commands.proposals import save_proposals
+    from .inference.loading import load_checkpoint
 
-    save_proposals(*_checkpoint_and_data(args), args.output, args.device, args.precision, args.fast_paths)
+    checkpoint = load_checkpoint(args.checkpoint, args.overrides)
+    save_proposals(checkpoint, _data(args, checkpoint.info), args.output, args.device, args.precision, args.fast_paths)
 
 
 def _export(args: Arguments) -> None:
     """Write a detector as an ONNX file, and check it against PyTorch."""
     from .commands.export import export
     from .config.overrides import is_overridden
+    from .inference.loading import load_checkpoint
 
-    checkpoint, threshold = _checkpoint(args), args.threshold
+    checkpoint, threshold = load_checkpoint(args.checkpoint, args.overrides), args.threshold
     if threshold is None and is_overridden(args.overrides, "model.selector.score_threshold"):
         threshold = checkpoint.spec.model["selector"]["score_threshold"]  # alone, it would apply before centerness
     export(checkpoint, args.output, threshold or 0.0)
@@ -269,19 +281,9 @@ def _import_mmdet(args: Arguments) -> None:
     import_mmdet(args.checkpoint, args.config, args.output, args.overrides)
 
 
-def _checkpoint(args: Arguments) -> "Checkpoint":
-    from .checkpoint.conventions import overridden_for_inference
-    from .checkpoint.file import Checkpoint
-
-    checkpoint = Checkpoint.load(args.checkpoint)
-    checkpoint.spec = overridden_for_inference(checkpoint.spec, args.overrides)
-    return checkpoint
-
-
-def _checkpoint_and_data(args: Arguments) -> tuple["Checkpoint", "DataSettings"]:
+def _data(args: Arguments, info: "ModelInfo") -> "DataSettings":
     from .config.settings import DataSettings
 
-    checkpoint = _checkpoint(args)
     data = DataSettings(args.data, val_split=args.split, skip_bad_images=args.skip_bad_images)
-    data.size, data.max_size = checkpoint.spec.size, checkpoint.spec.max_size
-    return checkpoint, data
+    data.size, data.max_size = info.size, info.max_size
+    return data

@@ -19,6 +19,7 @@ from ..modeling.meta_arch.base import INPUT_KEYS
 from ..utils.errors import UserError, as_user_error
 from ..utils.files import replacing
 from ..utils.text import printable
+from .info import ModelInfo
 from .limits import AllocationLimit, are_stored, is_name
 from .spec import ModelSpec
 
@@ -38,6 +39,10 @@ class Checkpoint:
     spec: ModelSpec
     weights: dict[str, Tensor]
     training: dict[str, Any] = dataclasses.field(default_factory=dict)  # step and score, and all that a resume needs
+
+    @property
+    def info(self) -> ModelInfo:
+        return self.spec.info
 
     def save(self, path: str | Path) -> None:
         spec, weights = self.spec.stored(), OrderedDict(self.weights)

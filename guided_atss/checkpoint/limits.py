@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..utils.errors import UserError
+from .info import MAX_LENGTH
 
-MAX_VALUES, MAX_DEPTH, MAX_LENGTH, MAX_INTEGER = 20_000, 24, 1000, 1_000_000
+MAX_VALUES, MAX_DEPTH, MAX_INTEGER = 20_000, 24, 1_000_000
 SPARE_TENSORS, SPARE_ELEMENTS = 2000, 100_000_000  # enough that a merely wrong config is built, and told what differs
 _FACTORIES = {torch.empty, torch.full, torch.ones, torch.rand, torch.randn, torch.zeros}
 

@@ -15,14 +15,15 @@ from torch import nn
 from ..config.allowlist import Parts, model_parts, name_of
 from ..config.nodes import TARGET, as_config, build, from_plain, to_plain
 from ..config.overrides import apply_overrides, literal, target_of
-from ..config.settings import MAX_SIZE, DataSettings, read_settings
+from ..config.settings import DataSettings, read_settings
 from ..config.upgrade import upgrade_model
 from ..data.inputs import Preprocessor
-from ..data.pixel_rules import CONTENT, FULL_RANGE, PIXEL_RULES
+from ..data.pixel_rules import CONTENT, FULL_RANGE
 from ..modeling.meta_arch.base import DEFAULT_INPUT_FORMAT, PIXEL_KEYS, DetectorBase
 from ..utils.console import logger
 from ..utils.errors import UserError
-from .limits import MAX_INTEGER, MAX_LENGTH, check_plain
+from .info import ModelInfo, is_list_of
+from .limits import MAX_INTEGER, check_plain
 
 _LIMIT_KEYS = ("max_detections", "test_topk_per_image")  # our selector's, and Detectron2's box predictor's
 
@@ -42,21 +43,17 @@ class ModelSpec:
         check_plain(self.model)
         if not (isinstance(self.model, dict) and TARGET in self.model):
             raise UserError("model names no class to build.")
-        if not (_list_of(self.classes, str) and _list_of(self.category_ids, int, str)):
-            raise UserError("classes must be a list of names, and category_ids one of numbers or names.")
-        if len(self.classes) != len(self.category_ids):
-            raise UserError(f"There are {len(self.classes)} classes and {len(self.category_ids)} category_ids.")
-        for key, most in ("size", MAX_SIZE), ("max_size", MAX_SIZE), ("test_proposals", MAX_INTEGER):
-            if not (type(value := getattr(self, key)) is int and 1 <= value <= most):
-                raise UserError(f"{key} must be a whole number from 1 to {most}.")
+        if not (type(self.test_proposals) is int and 1 <= self.test_proposals <= MAX_INTEGER):
+            raise UserError(f"test_proposals must be a whole number from 1 to {MAX_INTEGER}.")
         for key in PIXEL_KEYS:
-            if (values := self.model.get(key)) is not None and not (_list_of(values, int, float) and len(values) == 3):
+            if (values := self.model.get(key)) is not None and not (
+                is_list_of(values, int, float) and len(values) == 3
+            ):
                 raise UserError(f"model.{key} must be three numbers, or null.")
-        if self.pixel_rule not in PIXEL_RULES:
-            raise UserError(f"pixel_rule must be one of {', '.join(PIXEL_RULES)}.")
         for node, key in self._limits():
             if type(node[key]) is not int:
                 raise UserError(f"The model's {key} must be a whole number.")
+        ModelInfo.of(self)  # which checks the rest
 
     @classmethod
     def of(cls, model: DictConfig, data: DataSettings, classes: list[str], category_ids: list) -> "ModelSpec":
@@ -92,6 +89,10 @@ class ModelSpec:
         return self.model.get("input_format") or "BGR"  # only Detectron2's own models may name none
 
     @property
+    def info(self) -> ModelInfo:
+        return ModelInfo.of(self)
+
+    @property
     def preprocessor(self) -> Preprocessor:
         return Preprocessor(self.size, self.max_size, self.input_format, self.pixel_rule)
 
@@ -102,6 +103,11 @@ class ModelSpec:
     @property
     def only_proposes(self) -> bool:
         return "proposal_generator" in self.model and not self.model.get("roi_heads")
+
+    @property
+    def has_masks(self) -> bool:
+        heads = self.model.get("roi_heads")
+        return isinstance(heads, dict) and bool(heads.get("mask_head"))
 
     @property
     def max_detections(self) -> int:
@@ -159,10 +165,6 @@ def _detection_nodes(node: Any) -> Iterator[dict]:
     if isinstance(node, list):
         for child in node:
             yield from _detection_nodes(child)
-
-
-def _list_of(values: Any, *kinds: type) -> bool:
-    return isinstance(values, list) and all(type(value) in kinds and len(str(value)) <= MAX_LENGTH for value in values)
 
 
 def _plain(model: DictConfig, name: Callable[[Any], Any]) -> dict[str, Any]:

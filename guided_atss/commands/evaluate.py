@@ -28,19 +28,20 @@ from ..engine.run_folder import RunFolder
 from ..engine.training_data import checked, open_dataset, without_repeats
 from ..evaluation.coco import format_results
 from ..evaluation.report import write_report
-from ..inference.runner import load_runner
-from ..inference.tiles import check_tile
+from ..inference.loading import Model, open_runner
+from ..inference.options import with_options
 from ..utils.console import logger
 from ..utils.errors import UserError
 
 
 def evaluate(
-    checkpoint: Checkpoint,
+    model: Model,
     data: DataSettings,
     *,
     device: str = "auto",
     precision: str = "auto",
     fast_paths: FastPaths = "auto",
+    runtime: str = "auto",
     tile: int | None = None,
     output_dir: Path | None = None,
     as_json: bool = False,
@@ -50,18 +51,18 @@ def evaluate(
 
     The ``dataloader`` of a ``cfg`` gives the loader and the evaluator.
     """
-    if tile is not None:
-        check_tile(tile, checkpoint.spec)
-    spec, dataset = checkpoint.spec, open_dataset(data)
+    info, dataset = model.info, open_dataset(data)
     name = dataset.split_name(data.val_split)
     dataset = dataset.with_undivided_in(name) if data.val_split is None else dataset
-    dataset = checked(dataset, [name], data, spec.needs_proposals).with_classes(spec.classes)
+    dataset = checked(dataset, [name], data, info.needs_proposals).with_classes(info.classes)
     asked = data.val_split is not None or (dataset.registered and role(name) in SCORING)
-    records = without_repeats(_to_score(dataset, name, checkpoint.training, asked))
-    spec.raise_detection_limit(records)
-    detector = load_runner(checkpoint, device, precision, fast_paths=fast_paths)
-    detector.tile = tile
-    logger.info(f"Scoring the split '{name}' on {detector.runtime}.")
+    training = model.training if isinstance(model, Checkpoint) else {}
+    records = without_repeats(_to_score(dataset, name, training, asked))
+    if isinstance(model, Checkpoint):
+        model.spec.raise_detection_limit(records)
+    runner = open_runner(model, device, precision, fast_paths, runtime)
+    detector = with_options(runner, tile=tile)
+    logger.info(f"Scoring the split '{name}' on {runner.runtime}.")
     with ExitStack() as stack:
         folder = ReportFolder(output_dir) if output_dir and comm.is_main_process() else None
         in_main_process(lambda: stack.enter_context(folder).check(EVAL_FILES) if folder else None)

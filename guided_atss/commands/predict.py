@@ -8,17 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
-from ..data.inputs import Input
 from ..evaluation.tables import write_csv
+from ..inference.base import Input
 from ..inference.journal import FILES, RESULTS, Journal, file_stamp, is_results_file, stamp
 from ..inference.pictures import Picture
 from ..inference.predictor import Predictor
-from ..inference.result import Result
+from ..inference.result import Prediction
 from ..inference.saving import CROPS, PictureSaver
 from ..inference.sources import Skipped, Source, list_sources, open_source
 from ..inference.streaming import windows
 from ..inference.video import VideoFrame, VideoReader
-from ..modeling import GuidedAnchoring
 from ..utils.console import logger, progress_bar
 from ..utils.errors import UserError
 from ..utils.outputs import OutputFolder
@@ -42,8 +41,8 @@ def predict(
     """Write results and pictures. Files that cannot be read are named, and fail the command at its end."""
     if show_anchors and not pictures:
         raise UserError("Give either --show-anchors or --no-pictures, not both.")
-    if show_anchors and not any(isinstance(part, GuidedAnchoring) for part in predictor.detector.model.modules()):
-        raise UserError("This model has no guided anchors to show. Leave out --show-anchors.")
+    if show_anchors and not predictor.detector.has_guidance:
+        raise UserError("There are no guided anchors to show. Give a guided model's checkpoint, or no --show-anchors.")
     with OutputFolder(output, recognise=is_results_file) as folder:
         _Run(predictor, folder, pictures, show_anchors, crops).run(paths, resume)
 
@@ -66,7 +65,7 @@ class _Step:
     file: _File
     picture: Picture | None = None
     prepared: Input | None = None
-    result: Result | None = None
+    result: Prediction | None = None
     rows: list[dict] = field(default_factory=list)
     drawn: list[np.ndarray] = field(default_factory=list)
 
@@ -78,10 +77,9 @@ class _Run:
         self.predictor, self.folder, self.crops = predictor, folder, crops
         self.classes = predictor.reported_classes
         self.saver = PictureSaver(folder, pictures, show_anchors, self.classes)
-        spec = predictor.detector.spec
         settings = {
             "checkpoint": [file_stamp(path) for path in predictor.checkpoints],
-            "size or overrides": [spec.model, spec.size, spec.max_size, spec.test_proposals],
+            "size or overrides": predictor.detector.settings,
             "tile": predictor.tile,
             "threshold": predictor.threshold,
             "classes": self.classes,
@@ -171,7 +169,8 @@ class _Run:
 
     def _detect(self, steps: list[_Step]) -> Iterable[_Step]:
         ready = [step for step in steps if step.prepared is not None]
-        results = self.predictor.run([step.prepared for step in ready if step.prepared], self.saver.show_anchors)
+        inputs = [step.prepared for step in ready if step.prepared]
+        results = self.predictor.predictions(inputs, self.saver.show_anchors)
         for step, result in zip(ready, results, strict=True):
             step.prepared, step.result, step.rows = None, result, result.rows()
             if self.crops:
@@ -182,9 +181,9 @@ class _Run:
             self.bar.advance(self.task)
         return steps
 
-    def _is_much_shrunk(self, result: Result) -> bool:
-        height, width = result.detections.image_size
-        input_height, _ = self.predictor.detector.spec.preprocessor.input_size(height, width)
+    def _is_much_shrunk(self, result: Prediction) -> bool:
+        height, width = result.found.image_size
+        input_height, _ = result.info.input_size(height, width)
         return not self.predictor.tile and height >= MUCH_SHRUNK * input_height
 
     def _draw(self, step: _Step) -> _Step:
@@ -247,16 +246,16 @@ class _Run:
         return True
 
     def _warn_of_missed_objects(self) -> None:
-        spec = self.predictor.detector.spec
+        info = self.predictor.info
         if self.at_limit:
             logger.warning(
-                f"{self.at_limit:,} images reach the model's limit of {spec.max_detections} detections, so their "
+                f"{self.at_limit:,} images reach the model's limit of {info.max_detections} detections, so their "
                 "counts may be too low. Raise it with an override (see docs/deployment.md)."
             )
         if self.empty_and_shrunk:
             logger.warning(
                 f"{self.empty_and_shrunk:,} images with no detection were shrunk {MUCH_SHRUNK} times or more. "
-                f"If the objects in them are small, try --tile {2 * spec.size}."
+                f"If the objects in them are small, try --tile {2 * info.size}."
             )
 
     def _remove_earlier_crops(self, sources: Sequence[Source]) -> None:

@@ -82,6 +82,12 @@ def resize_scale(height: int, width: int, size: int, max_size: int) -> float:
     return min(size / min(height, width), max_size / max(height, width))
 
 
+def input_size(height: int, width: int, size: int, max_size: int) -> tuple[int, int]:
+    """The height and width after ``resize_scale``."""
+    scale = resize_scale(height, width, size, max_size)
+    return max(1, int(height * scale + 0.5)), max(1, int(width * scale + 0.5))
+
+
 def _decode(file: BinaryIO, pixel_rule: str) -> tuple[Image.Image, int]:
     """The picture in RGB, and the orientation that is still to be applied."""
     if (page := tiff.first_page(file)) is not None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .images import ImageSource, read_image, resize_scale
+from .images import ImageSource, input_size, read_image
 from .pixel_rules import CONTENT
 
 Input = dict[str, Any]  # one image, as Detectron2's models take it
@@ -29,8 +29,7 @@ class Preprocessor:
         return read_image(source, self.pixel_rule)
 
     def input_size(self, height: int, width: int) -> tuple[int, int]:
-        scale = resize_scale(height, width, self.size, self.max_size)
-        return max(1, int(height * scale + 0.5)), max(1, int(width * scale + 0.5))
+        return input_size(height, width, self.size, self.max_size)
 
     def __call__(self, rgb: np.ndarray, size: tuple[int, int] | None = None) -> Input:
         """Large photos shrink here, and small ones grow in ``to_device``, so that the fewest bytes travel."""

@@ -15,6 +15,7 @@ from torch import nn
 
 from ..config.zoo import dataset_names, loader_node
 from ..evaluation.coco import Evaluator
+from ..inference.base import Runner
 from ..inference.runner import InferenceRunner
 from ..runtime.device import Runtime
 from ..utils.errors import UserError, as_user_error
@@ -98,7 +99,7 @@ class LazyConfigTrainer(DefaultTrainer):
 
 
 def score_split(
-    runner: InferenceRunner,
+    runner: Runner,
     records: Sequence[dict],
     name: str,
     category_ids: Sequence,
@@ -108,6 +109,7 @@ def score_split(
     """For scoring without training: the scores by a config's ``dataloader`` or by ours, and the evaluator if ours."""
     if cfg is None or "dataloader" not in cfg:
         return runner.score(records, category_ids, output_dir)
+    assert isinstance(runner, InferenceRunner)
     spec = runner.spec
     match_channel_order(cfg, spec)
     loader = ValidationLoader(records, name, spec, str(runner.runtime.device))

@@ -10,20 +10,17 @@ from typing import Any
 import hotcoco
 import numpy as np
 from detectron2.evaluation import DatasetEvaluator
-from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 from detectron2.structures import Instances
 from detectron2.utils import comm
 
 from ..utils.console import logger
 from ..utils.errors import UserError
+from .detections import Detections, Row
 from .objects import Record, area_of, objects_of
 from .recall import Scores, count_guidance, count_proposals, guidance_scores, proposal_scores
 from .tables import format_results
 
 __all__ = ["Evaluator", "format_results", "result_rows"]
-
-
-Row = dict[str, Any]  # one detection in COCO's result format
 
 
 def result_rows(
@@ -33,16 +30,8 @@ def result_rows(
 
     ``category_ids`` holds the user's id of each class; without it a class's id is its index.
     """
-    rows = instances_to_coco_json(instances.to("cpu"), image_id)
-    for row in rows:
-        index = row["category_id"]
-        if not 0 <= index < len(classes):
-            raise UserError(
-                f"The model predicts class {index}, but the data has only {len(classes)} classes. "
-                "Use a model that was trained on these classes."
-            )
-        row.update(category_id=index if category_ids is None else category_ids[index], category_name=classes[index])
-    return rows
+    rows = Detections.of({"instances": instances}).rows(classes, category_ids)
+    return [{"image_id": image_id} | row for row in rows]
 
 
 class Evaluator(DatasetEvaluator):

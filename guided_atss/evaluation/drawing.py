@@ -1,21 +1,24 @@
-"""Boxes and guided anchors drawn over a photo. Every picture is an RGB uint8 array."""
+"""Boxes and guided anchors drawn over a photo. Every picture is an RGB uint8 array.
+
+``predict`` with an ONNX file draws without PyTorch, and imports Matplotlib only if it draws.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import cv2
-import matplotlib
 import numpy as np
-from detectron2.structures import Boxes, Instances
-from detectron2.utils.visualizer import VisImage
-from matplotlib.font_manager import FontProperties, findfont, get_font
 from PIL import Image, ImageDraw, ImageFont
-from torch.nn.functional import max_pool2d
 
-from ..modeling.dense.guidance import LevelGuidance
 from ..utils.colours import Colour, class_colour
 from ..utils.text import printable
+from .detections import Detections
+
+if TYPE_CHECKING:
+    from detectron2.structures import Boxes, Instances
+
+    from ..modeling.dense.guidance import LevelGuidance
 
 SMALLEST_PICTURE = 640  # the longer side: a smaller photo is enlarged, so that its labels can be read
 PANEL = 480  # the longer side of each photo in a picture that holds several
@@ -26,6 +29,8 @@ WHITE = (1.0, 1.0, 1.0)
 
 def drawable_text(name: str, limit: int = 32) -> str:
     """``name`` within ``limit`` characters. Those that the font lacks become code points."""
+    from matplotlib.font_manager import get_font
+
     font = get_font(_font_file())
     text = "".join(c if font.get_char_index(ord(c)) else ascii(c)[1:-1] for c in printable(name))
     return text if len(text) <= limit else f"{text[: limit // 2]}…{text[1 - limit // 2 :]}"
@@ -36,12 +41,16 @@ def plot_text(name: str, limit: int = 32) -> str:
     return drawable_text(name, limit).replace("$", r"\$")
 
 
-def labels_of(instances: Instances, classes: Sequence[str]) -> list[str]:
+def labels_of(instances: "Instances", classes: Sequence[str]) -> list[str]:
     """The class of each labelled object, or the class and score of each detection."""
     if instances.has("gt_classes"):
         return [classes[index] for index in instances.gt_classes.tolist()]
-    found = zip(instances.pred_classes.tolist(), instances.scores.tolist(), strict=True)
-    return [f"{classes[index]} {score:.0%}" for index, score in found]
+    return _scored_labels(Detections.of({"instances": instances}), classes)
+
+
+def _scored_labels(found: Detections, classes: Sequence[str]) -> list[str]:
+    pairs = zip(found.classes.tolist(), found.scores.tolist(), strict=True)
+    return [f"{classes[index]} {score:.0%}" for index, score in pairs]
 
 
 def save_jpeg(picture: np.ndarray, file: BinaryIO) -> None:
@@ -59,9 +68,9 @@ class Canvas:
         self.pixels = cv2.resize(image_rgb, size, interpolation=cv2.INTER_AREA if self.zoom < 1 else cv2.INTER_LINEAR)
         self.line_width, self.font_size = max(2, round(longer_side / 400)), max(11, round(longer_side / 70))
 
-    def add_boxes(self, boxes: Boxes, colours: Sequence[Colour], labels: Sequence[str] = ()) -> None:
+    def add_boxes(self, boxes: "Boxes | np.ndarray", colours: Sequence[Colour], labels: Sequence[str] = ()) -> None:
         """Draws boxes that are in the photo's pixels. Labels stay inside the picture, and the first lies on top."""
-        corners = (boxes.tensor * self.zoom).round().int().tolist()
+        corners = np.rint(np.asarray(getattr(boxes, "tensor", boxes)) * self.zoom).astype(int).tolist()
         for (x0, y0, x1, y1), colour in zip(corners, colours, strict=True):
             width = self._fitted(self.line_width, x1 - x0, y1 - y0, share=12, least=2)
             cv2.rectangle(self.pixels, (x0, y0), (x1, y1), _as_bytes(colour), width)
@@ -107,6 +116,8 @@ class Canvas:
 
 
 def _font_file() -> str:
+    from matplotlib.font_manager import FontProperties, findfont
+
     return findfont(FontProperties(family=["sans-serif"]))
 
 
@@ -126,6 +137,8 @@ def _as_bytes(colour: Colour) -> tuple[int, ...]:
 
 def tile(pictures: Sequence[np.ndarray], captions: Sequence[str], columns: int) -> np.ndarray:
     """A grid of pictures on white, each under its caption."""
+    from detectron2.utils.visualizer import VisImage
+
     bar, gap = 26, 6
     width = max(PANEL, *(picture.shape[1] for picture in pictures)) + gap
     rows = [pictures[start : start + columns] for start in range(0, len(pictures), columns)]
@@ -141,28 +154,33 @@ def tile(pictures: Sequence[np.ndarray], captions: Sequence[str], columns: int) 
 
 
 def draw_detections(
-    image_rgb: np.ndarray, instances: Instances, classes: Sequence[str], *, max_proposals: int = 30
+    image_rgb: np.ndarray, instances: "Instances | Detections", classes: Sequence[str], *, max_proposals: int = 30
 ) -> np.ndarray:
     """Detections with class, score and any masks, or the best ``max_proposals`` proposals, from red up to yellow."""
+    found = instances
+    if not isinstance(found, Detections):
+        found = Detections.of({"proposals" if found.has("proposal_boxes") else "instances": found})
     canvas = Canvas(image_rgb, max(SMALLEST_PICTURE, *image_rgb.shape[:2]))
-    instances = instances.to("cpu")
-    if instances.has("proposal_boxes"):
-        best = instances.objectness_logits.argsort(descending=True)[:max_proposals]
-        shades = matplotlib.colormaps["autumn"](np.linspace(0, 1, len(best)))
-        canvas.add_boxes(instances.proposal_boxes[best.flip(0)], shades.tolist())
+    order = np.argsort(-found.scores, kind="stable")
+    if found.are_proposals:
+        best = order[:max_proposals]
+        canvas.add_boxes(found.boxes[best[::-1]], [(1.0, green, 0.0) for green in np.linspace(0, 1, len(best))])
         return canvas.picture()
 
-    colours = [class_colour(index) for index in instances.pred_classes.tolist()]
-    if instances.has("pred_masks"):
-        for mask, colour in zip(instances.pred_masks, colours, strict=True):
-            canvas.add_mask(mask.bool().contiguous().numpy(), colour)
-    labels, order = labels_of(instances, classes), instances.scores.argsort(descending=True).tolist()
-    canvas.add_boxes(instances.pred_boxes[order], [colours[i] for i in order], [labels[i] for i in order])
+    colours = [class_colour(index) for index in found.classes.tolist()]
+    if (masks := found.masks) is not None:
+        for mask, colour in zip(masks, colours, strict=True):
+            canvas.add_mask(np.ascontiguousarray(mask), colour)
+    labels = _scored_labels(found, classes)
+    canvas.add_boxes(found.boxes[order], [colours[i] for i in order], [labels[i] for i in order])
     return canvas.picture()
 
 
-def draw_guidance(image_rgb: np.ndarray, guidance: Sequence[LevelGuidance], *, max_anchors: int = 12) -> np.ndarray:
+def draw_guidance(image_rgb: np.ndarray, guidance: Sequence["LevelGuidance"], *, max_anchors: int = 12) -> np.ndarray:
     """A panel per pyramid level: the location map over the photo, and the anchors at its strongest kept peaks."""
+    import matplotlib
+    from torch.nn.functional import max_pool2d
+
     panels, captions = [], []
     for level in guidance:
         location, kept = level.location.detach().float().cpu(), level.kept.cpu()
@@ -176,7 +194,7 @@ def draw_guidance(image_rgb: np.ndarray, guidance: Sequence[LevelGuidance], *, m
         peaks = kept & (location == max_pool2d(location[None], 3, stride=1, padding=1)[0])
         strongest = location[peaks].argsort(descending=True)[:max_anchors]
         anchors = level.anchors.detach().cpu()[peaks][strongest]
-        canvas.add_boxes(Boxes(anchors), [WHITE] * len(anchors))
+        canvas.add_boxes(anchors.numpy(), [WHITE] * len(anchors))
         panels.append(canvas.picture())
         captions.append(f"Stride {level.stride:.3g} px: {int(kept.sum())} of {kept.numel()} cells kept")
     return tile(panels, captions, columns=3)

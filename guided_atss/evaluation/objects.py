@@ -8,7 +8,6 @@ from detectron2.structures import Boxes, Instances, pairwise_iou
 from torch import Tensor
 
 Record = dict[str, Any]  # a Detectron2 dataset dict whose boxes are XYXY
-PROPOSAL_CLASS, PROPOSAL_CATEGORY_ID = "object", 1
 
 
 def area_of(annotation: dict[str, Any]) -> float:

@@ -1,28 +1,25 @@
-"""Detection from a checkpoint alone."""
+"""Detection from a checkpoint or an ONNX file alone."""
 
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
-import torch
-from detectron2.structures import Instances
 
-from ..checkpoint.conventions import overridden_for_inference
-from ..checkpoint.file import Checkpoint
-from ..config.allowlist import import_parts
 from ..config.settings import FastPaths
-from ..data.inputs import Input, to_device
-from ..evaluation.objects import PROPOSAL_CLASS, as_detections, found_key
 from ..utils.errors import UserError, did_you_mean
+from .base import Input
+from .loading import load_model, open_runner
+from .options import with_options
 from .pictures import Picture, PictureLike, camera_pictures
-from .result import Result
-from .runner import InferenceRunner, load_runner
+from .result import Prediction, Result
 from .sources import Skipped, list_sources, open_source
 from .streaming import budget, windows
-from .tiles import check_tile, detect_in_tiles
+
+if TYPE_CHECKING:
+    import torch
 
 
 def check_threshold(threshold: float) -> None:
@@ -34,6 +31,7 @@ class Predictor:
     """``Predictor("run/model_best.pth")("photo.jpg")["instances"]``
 
     Args:
+        checkpoint: or an ONNX file that ``export`` wrote.
         threshold: drop detections or proposals that score less. By default all stay, as in scoring.
         classes: report only the classes of these names.
         size: the shorter side to resize to, in place of the one that the model was trained at.
@@ -44,6 +42,7 @@ class Predictor:
         compile: spend minutes on the first pictures, to be faster on the rest.
         imports: modules or files that define your own parts of the model, as ``--import`` takes.
         fast_paths: on a GPU, "auto", "off", or a list of names, as ``train.fast_paths`` takes.
+        runtime: for an ONNX file, "auto", "onnxruntime" or "openvino".
 
     Attributes:
         classes: the name of each value of ``pred_classes``.
@@ -54,7 +53,7 @@ class Predictor:
         self,
         checkpoint: str | Path,
         *,
-        device: str | torch.device = "auto",
+        device: "str | torch.device" = "auto",
         threshold: float = 0.0,
         classes: Iterable[str] | None = None,
         size: int | None = None,
@@ -65,28 +64,24 @@ class Predictor:
         compile: bool = False,
         imports: Sequence[str | Path] = (),
         fast_paths: FastPaths = "auto",
+        runtime: str = "auto",
     ) -> None:
-        import_parts(imports)
+        if imports:
+            from ..config.allowlist import import_parts
+
+            import_parts(imports)
         check_threshold(threshold)
-        loaded = Checkpoint.load(checkpoint)
-        if changes := _as_texts(overrides) + ([] if size is None else [f"data.size={size}"]):
-            loaded.spec = overridden_for_inference(loaded.spec, changes)
-        self.classes, self.threshold = loaded.spec.classes, threshold
-        possible = [PROPOSAL_CLASS] if loaded.spec.only_proposes else self.classes
+        model = load_model(checkpoint, _as_texts(overrides) + ([] if size is None else [f"data.size={size}"]))
+        self.info = model.info
+        self.classes, self.threshold, self.tile = self.info.classes, threshold, tile
+        possible = self.info.output_classes
         self.reported_classes = possible if classes is None else _known_classes(classes, possible)
-        self._is_reported = torch.tensor([name in self.reported_classes for name in possible])
-        if loaded.spec.needs_proposals != (proposals_from is not None):
+        self._is_reported = np.array([name in self.reported_classes for name in possible])
+        if self.info.needs_proposals != (proposals_from is not None):
             raise UserError(f"{checkpoint}: give --proposals-from CHECKPOINT for Fast R-CNN, and for no other model.")
-        if tile is not None:
-            check_tile(tile, loaded.spec)
-        self.tile = tile
         self.checkpoints = [path for path in (checkpoint, proposals_from) if path is not None]
-        self.detector = load_runner(loaded, device, precision, compile, fast_paths)
-        self.proposer = None
-        if proposals_from is not None:
-            self.proposer = load_runner(
-                Checkpoint.load(proposals_from).first_stage(), device, precision, False, fast_paths
-            )
+        self.detector = open_runner(model, device, precision, fast_paths, runtime, compile, proposals_from)
+        self.runner = with_options(self.detector, tile=tile)
 
     def __call__(self, picture: PictureLike, guidance: bool = False) -> Result:
         """Detect in a file, its bytes, a PIL image, or an array: uint8 BGR as ``DefaultPredictor`` takes, or gray."""
@@ -111,23 +106,25 @@ class Predictor:
 
     def prepare(self, picture: PictureLike | Picture) -> Input:
         """Decode and shrink one picture; safe on any thread."""
-        picture, preprocessor = Picture.of(picture), self.detector.spec.preprocessor
+        picture = Picture.of(picture)
         with budget.holding(picture.area):
-            rgb = picture.rgb(preprocessor.pixel_rule)
-            return ({"photo": rgb} if self.tile else preprocessor(rgb)) | {"picture": picture}
+            return self.runner.prepare(picture.rgb(self.info.pixel_rule)) | {"picture": picture}
 
     def held_pixels(self, picture: Picture) -> int:
         """How many a prepared picture keeps in memory at full size."""
-        return picture.area if self.tile or not isinstance(picture.content, str) else 0
+        return picture.area if self.runner.keeps_photos or not isinstance(picture.content, str) else 0
 
     def run(self, inputs: Sequence[Input], guidance: bool = False) -> list[Result]:
         """The results for prepared pictures, in their order."""
-        if self.tile:
-            if guidance:
-                raise UserError("Guided anchors are shown for a whole photo. Leave out --tile or --show-anchors.")
-            return [self._tiled_result(item, self.tile) for item in inputs]
-        outputs = self._detect(inputs, guidance)
-        return [self._result(output, item["picture"]) for item, output in zip(inputs, outputs, strict=True)]
+        return list(map(Result, self.predictions(inputs, guidance)))
+
+    def predictions(self, inputs: Sequence[Input], guidance: bool = False) -> list[Prediction]:
+        """``run``, in NumPy."""
+        predictions = []
+        for item, found in zip(inputs, self.runner.detect(inputs, guidance), strict=True):
+            kept = found[(found.scores >= self.threshold) & self._is_reported[found.classes]]
+            predictions.append(Prediction(kept, item["picture"], self.info, found.cutoff >= self.threshold))
+        return predictions
 
     def _results(self, pictures: Iterable[Picture], guidance: bool) -> Iterator[Result]:
         """A picture that fails raises in its turn, after the results of those before it."""
@@ -155,38 +152,6 @@ class Predictor:
             yield from self.run(ready, guidance)
         if faults:
             raise faults[0]
-
-    def _detect(self, inputs: Sequence[Input], guidance: bool) -> list[dict[str, Any]]:
-        outputs: dict[int, dict[str, Any]] = {}
-        for batch in self.detector.batches([item["input_size"] for item in inputs]):
-            placed = to_device([inputs[position] for position in batch], self.detector.runtime.device)
-            if self.proposer is not None:
-                self._add_proposals(placed, self.proposer)
-            outputs.update(zip(batch, self.detector(placed, guidance), strict=True))
-        return [outputs[position] for position in range(len(inputs))]
-
-    def _result(self, output: dict[str, Any], picture: Picture) -> Result:
-        found, key, spec = as_detections(output), found_key(output), self.detector.spec
-        kept = (found.scores >= self.threshold) & self._is_reported.to(found.scores.device)[found.pred_classes]
-        result = Result(output | {key: output[key][kept]}, picture, spec)
-        result.at_limit = not spec.only_proposes and self._is_at_limit(found)
-        return result
-
-    def _tiled_result(self, item: Input, tile: int) -> Result:
-        found, views = detect_in_tiles(self.detector, item["photo"], tile)
-        result = self._result({"instances": found}, item["picture"])
-        result.at_limit = any(self._is_at_limit(view.found) for view in views[1:] or views)
-        return result
-
-    def _is_at_limit(self, found: Instances) -> bool:
-        return int((found.scores >= self.threshold).sum()) >= self.detector.spec.max_detections
-
-    def _add_proposals(self, inputs: list[Input], proposer: InferenceRunner) -> None:
-        """The proposer sees the same pixels, and with no original size given answers in their coordinates."""
-        same_order = proposer.spec.preprocessor.input_format == self.detector.spec.preprocessor.input_format
-        found = proposer([{"image": item["image"] if same_order else item["image"].flip(0)} for item in inputs])
-        for item, output in zip(inputs, found, strict=True):
-            item["proposals"] = output["proposals"][: self.detector.spec.test_proposals]
 
 
 def _as_texts(overrides: Iterable[str] | Mapping[str, Any]) -> list[str]:

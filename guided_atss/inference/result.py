@@ -3,19 +3,35 @@
 import io
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from detectron2.structures import Instances
 from PIL import Image
 
-from ..checkpoint.spec import ModelSpec
-from ..evaluation.coco import result_rows
+from ..checkpoint.info import ModelInfo
+from ..evaluation.detections import Detections, Row
 from ..evaluation.drawing import draw_detections
-from ..evaluation.objects import PROPOSAL_CATEGORY_ID, PROPOSAL_CLASS, as_detections, found_key
 from .pictures import Picture, PictureLike
 
+if TYPE_CHECKING:
+    from detectron2.structures import Instances
+
 NOTEBOOK_SIDE = 1280
+
+
+@dataclass
+class Prediction:
+    """A ``Result`` without PyTorch, as the commands use it."""
+
+    found: Detections
+    picture: Picture
+    info: ModelInfo
+    at_limit: bool = False
+
+    def rows(self) -> list[Row]:
+        place = self.picture.place
+        return [row | place for row in self.found.rows(self.info.output_classes, self.info.output_ids)]
 
 
 class Result(dict[str, Any]):
@@ -25,15 +41,10 @@ class Result(dict[str, Any]):
         at_limit: the model reported as many detections as it may, so the picture may hold more.
     """
 
-    at_limit = False
-
-    def __init__(self, output: dict[str, Any], picture: Picture, spec: ModelSpec) -> None:
-        super().__init__(output)
-        self.picture, self._pixel_rule = picture, spec.pixel_rule
-        self.classes: Sequence[str] = [PROPOSAL_CLASS]
-        self._category_ids: Sequence[int | str] = [PROPOSAL_CATEGORY_ID]
-        if "instances" in output:
-            self.classes, self._category_ids = spec.classes, spec.category_ids
+    def __init__(self, prediction: Prediction) -> None:
+        super().__init__(prediction.found.output())
+        self.picture, self._info, self.at_limit = prediction.picture, prediction.info, prediction.at_limit
+        self.classes: Sequence[str] = self._info.output_classes
 
     @property
     def file_name(self) -> str | None:
@@ -48,8 +59,10 @@ class Result(dict[str, Any]):
         return self.picture.time
 
     @property
-    def detections(self) -> Instances:
+    def detections(self) -> "Instances":
         """``self["instances"]``, or a proposal network's proposals in that form."""
+        from ..evaluation.objects import as_detections
+
         return as_detections(self)
 
     @property
@@ -64,20 +77,16 @@ class Result(dict[str, Any]):
 
     def rows(self) -> list[dict[str, Any]]:
         """The detections as plain values: the rows of ``predictions.json``, without ``image_id``."""
-        rows, place = result_rows(self.detections, 0, self.classes, self._category_ids), self.picture.place
-        for row in rows:
-            del row["image_id"]
-            row.update(place)
-        return rows
+        return Prediction(Detections.of(self), self.picture, self._info).rows()
 
     def pixels(self) -> np.ndarray:
         """The picture in RGB, as the model saw it before any resizing."""
-        return self.picture.rgb(self._pixel_rule)
+        return self.picture.rgb(self._info.pixel_rule)
 
     def draw(self, picture: PictureLike | None = None) -> Image.Image:
         """The detections over the result's own picture, or over the one given."""
-        pixels = self.pixels() if picture is None else Picture.of(picture).rgb(self._pixel_rule)
-        return Image.fromarray(draw_detections(pixels, self[found_key(self)], self.classes))
+        pixels = self.pixels() if picture is None else Picture.of(picture).rgb(self._info.pixel_rule)
+        return Image.fromarray(draw_detections(pixels, Detections.of(self), self.classes))
 
     def _repr_jpeg_(self) -> bytes | None:
         """What a notebook shows."""

@@ -1,12 +1,12 @@
-"""Running a model over a split: its outputs, its scores and its loss."""
+"""Running a model in PyTorch: on images, and over a split for its outputs and its loss."""
 
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from detectron2.evaluation import inference_context
 from detectron2.utils import comm
@@ -14,32 +14,67 @@ from detectron2.utils.events import EventStorage
 from torch import nn
 
 from ..checkpoint.file import Checkpoint
+from ..checkpoint.info import ModelInfo
 from ..checkpoint.spec import ModelSpec
 from ..config.settings import FastPaths
-from ..data.inputs import Input
-from ..data.loader import prefetch, read_batches
+from ..data.inputs import to_device
+from ..data.loader import read_batches
 from ..data.mapper import Mapper
-from ..evaluation.coco import Evaluator
+from ..evaluation.detections import Detections
+from ..modeling import GuidedAnchoring
 from ..modeling.meta_arch.base import DetectorBase, group_by_padded_size
 from ..runtime.acceleration import accelerate, choose_fast_paths, fuse_for_inference
 from ..runtime.cuda_graphs import retried_without_graphs
 from ..runtime.device import Runtime, explaining_out_of_memory
 from ..utils.console import progress_bar
-from .tiles import detect_in_tiles
+from .base import Input, Runner, Size
+from .streaming import MAX_BATCH
 
-MAX_BATCH = 16
 BATCH_PIXELS = {"cpu": 600_000, "cuda": 9_000_000}  # a CPU gains nothing from batches that outgrow its cache
 _ONE_AT_A_TIME = threading.RLock()  # a CUDA graph has one set of inputs and outputs, whichever thread calls
 
 
 @dataclass
-class InferenceRunner:
+class InferenceRunner(Runner):
     """A model in its place, with what is known about it."""
 
     model: nn.Module
     spec: ModelSpec
     runtime: Runtime
-    tile: int | None = None  # ``outputs`` then looks at a large photo in tiles of this shorter side
+    proposer: "InferenceRunner | None" = None  # gives Fast R-CNN its proposals in ``detect``
+
+    @property
+    def info(self) -> ModelInfo:
+        return self.spec.info
+
+    @property
+    def has_guidance(self) -> bool:
+        return any(isinstance(part, GuidedAnchoring) for part in self.model.modules())
+
+    @property
+    def settings(self) -> list:
+        return [self.spec.model, *super().settings, self.spec.test_proposals]
+
+    def prepare(self, rgb: np.ndarray, size: Size | None = None) -> Input:
+        return self.spec.preprocessor(rgb, size)
+
+    def detect(self, inputs: Sequence[Input], guidance: bool = False) -> list[Detections]:
+        outputs: dict[int, dict[str, Any]] = {}
+        with inference_context(self.model) if self.model.training else nullcontext():
+            for batch in self.batches([item["input_size"] for item in inputs]):
+                placed = to_device([inputs[position] for position in batch], self.runtime.device)
+                if self.proposer is not None:
+                    self._add_proposals(placed, self.proposer)
+                outputs.update(zip(batch, self(placed, guidance), strict=True))
+        limit = self.spec.max_detections
+        return [Detections.of(outputs[position]).limited_to(limit) for position in range(len(inputs))]
+
+    def _add_proposals(self, inputs: list[Input], proposer: "InferenceRunner") -> None:
+        """The proposer sees the same pixels, and with no original size given answers in their coordinates."""
+        same_order = proposer.spec.input_format == self.spec.input_format
+        found = proposer([{"image": item["image"] if same_order else item["image"].flip(0)} for item in inputs])
+        for item, output in zip(inputs, found, strict=True):
+            item["proposals"] = output["proposals"][: self.spec.test_proposals]
 
     def __call__(self, inputs: Sequence[Input], guidance: bool = False) -> list[dict[str, Any]]:
         """Outputs for inputs that are on the device. The model must be in evaluation mode."""
@@ -64,11 +99,8 @@ class InferenceRunner:
         return batches
 
     def outputs(self, records: Sequence[dict], guidance: bool = False) -> Iterator[tuple[dict, dict[str, Any]]]:
-        """Each record with its output, in the order that batches best."""
+        """Each record with its output, in the order that batches best. Fast R-CNN takes the record's proposals."""
         preprocessor = self.spec.preprocessor
-        if self.tile:
-            yield from self._tiled_outputs(records, self.tile)
-            return
         sizes = [preprocessor.input_size(record["height"], record["width"]) for record in records]
         batches = [[records[position] for position in batch] for batch in self.batches(sizes)]
         mapper = Mapper(preprocessor, max_proposals=self.spec.test_proposals)
@@ -77,27 +109,6 @@ class InferenceRunner:
             for batch, inputs in zip(batches, read_batches(batches, mapper, self.runtime.device), strict=True):
                 yield from zip(batch, self(inputs, guidance), strict=True)
                 bar.advance(task, len(batch))
-
-    def _tiled_outputs(self, records: Sequence[dict], tile: int) -> Iterator[tuple[dict, dict[str, Any]]]:
-        photos = prefetch(self.spec.preprocessor.read, (record["file_name"] for record in records), ahead=1)
-        with inference_context(self.model), progress_bar(comm.is_main_process()) as bar:
-            for record, photo in bar.track(zip(records, photos, strict=True), len(records), description="Detecting"):
-                yield record, {"instances": detect_in_tiles(self, photo, tile)[0]}
-
-    def score(
-        self, records: Sequence[dict], category_ids: Sequence | None = None, output_dir: Path | None = None
-    ) -> tuple[dict[str, dict], Evaluator]:
-        """The scores, the same in every process, and the evaluator that holds the detections in the main one."""
-        evaluator = Evaluator(
-            records,
-            self.spec.classes,
-            max_detections=self.spec.max_detections,
-            category_ids=category_ids or self.spec.category_ids,
-            output_dir=output_dir,
-        )
-        for record, output in self.outputs(records[comm.get_rank() :: comm.get_world_size()], guidance=True):
-            evaluator.process([record], [output])
-        return comm.all_gather(evaluator.evaluate())[0], evaluator
 
     def loss(self, records: Sequence[dict], mapper: Mapper, batch_size: int) -> float:
         """The mean training loss. It changes no weight, running statistic or random state. Call in every process."""

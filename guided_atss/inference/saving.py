@@ -10,9 +10,8 @@ from fractions import Fraction
 import numpy as np
 
 from ..evaluation.drawing import draw_detections, draw_guidance, save_jpeg
-from ..evaluation.objects import found_key
 from ..utils.outputs import OutputFolder
-from .result import Result
+from .result import Prediction
 from .sources import Source, distinct_names
 from .streaming import budget
 from .video import VideoFrame, VideoWriter
@@ -41,22 +40,22 @@ class PictureSaver:
             ending = f"frame{row['frame']:06}-{number}" if "frame" in row else number
             row["crop"] = os.path.join(CROPS, self._crop_folders[row["category_name"]], f"{source.name}_{ending}.jpg")
 
-    def draw(self, source: Source, result: Result, rows: Sequence[dict]) -> list[np.ndarray]:
+    def draw(self, source: Source, result: Prediction, rows: Sequence[dict]) -> list[np.ndarray]:
         """Saves the rows' crops and an image's pictures. A video's pictures are returned."""
         cropped = [row for row in rows if "crop" in row]
         if not (self.pictures or cropped):
             return []
         with budget.holding(result.picture.area):
-            photo, drawn = result.pixels(), []
+            photo, drawn = result.picture.rgb(result.info.pixel_rule), []
             for row in cropped:
                 x, y, width, height = row["bbox"]
                 self._save(row["crop"], photo[int(y) : math.ceil(y + height), int(x) : math.ceil(x + width)])
             if self.pictures:
-                drawn.append(draw_detections(photo, result[found_key(result)], result.classes))
+                drawn.append(draw_detections(photo, result.found, result.info.output_classes))
             if self.show_anchors:
-                drawn.append(draw_guidance(photo, result["guidance"]))
+                drawn.append(draw_guidance(photo, result.found.output()["guidance"]))
             del photo
-            if result.frame is not None:
+            if result.picture.frame is not None:
                 return drawn
             for name in self.picture_names(source):
                 self._save(name, drawn.pop(0))

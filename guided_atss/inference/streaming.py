@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from ..utils.allocator import release_freed_memory
-from .runner import MAX_BATCH
 
 Item = TypeVar("Item")
 Done = TypeVar("Done")
 
+MAX_BATCH = 16
 WINDOW = 2 * MAX_BATCH  # pictures that are sorted into batches together
 WINDOW_PIXELS = 34_000_000  # that a window may hold at full size: 16 frames of HD video
 WORKING_PIXELS = 64_000_000  # that all threads together may be decoding or drawing, at some 10 bytes each

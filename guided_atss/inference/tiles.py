@@ -6,19 +6,16 @@ A view is a tile or the whole photo, as x0, y0, x1, y1 in the photo's pixels. V 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from detectron2.structures import Boxes, Instances, pairwise_iou
 
-from ..checkpoint.spec import ModelSpec
+from ..checkpoint.info import ModelInfo
 from ..config.settings import MAX_SIZE
-from ..data.inputs import to_device
+from ..evaluation.detections import Detections, pairwise_iou
 from ..utils.errors import UserError
-
-if TYPE_CHECKING:
-    from .runner import InferenceRunner
+from .base import Input, Runner, Size, Wrapper
+from .streaming import MAX_BATCH
 
 OVERLAP = 0.25  # the least, as a share of a tile's shorter side. An object up to this size is whole in some tile.
 LARGE = 0.75  # of that side: the whole photo's pass reports only longer objects, since it sees the others badly
@@ -30,37 +27,46 @@ MAX_TILES = 10_000
 
 class View(NamedTuple):
     window: tuple[int, int, int, int]
-    found: Instances  # on the CPU, in the window's own pixels
+    found: Detections  # in the window's own pixels
 
 
-def check_tile(tile: int, spec: ModelSpec) -> None:
+def check_tile(tile: int, info: ModelInfo) -> None:
     if not (type(tile) is int and 32 <= tile <= MAX_SIZE):
         raise UserError(f"The tile is {tile!r}. Give its shorter side in pixels of the photo, 32 to {MAX_SIZE}.")
-    if spec.needs_proposals or spec.only_proposes or (spec.model.get("roi_heads") or {}).get("mask_head"):
+    if info.needs_proposals or info.only_proposes or info.has_masks:
         raise UserError("Tiles are for detectors of boxes, not Fast or Mask R-CNN or a proposal network. Use --size.")
 
 
-def detect_in_tiles(runner: "InferenceRunner", photo: np.ndarray, tile: int) -> tuple[Instances, list[View]]:
-    """The detections in an RGB photo, and the views that they come from. A tile's shorter side becomes the model's."""
-    preprocessor, (height, width) = runner.spec.preprocessor, photo.shape[:2]
-    whole = 0, 0, width, height
-    tiles = tile_windows(height, width, tile, aspect=preprocessor.max_size / preprocessor.size)
-    windows = [whole] if tiles == [whole] else [whole, *tiles]
-    zoom = preprocessor.size / tile
-    sizes = [(max(1, round((y1 - y0) * zoom)), max(1, round((x1 - x0) * zoom))) for x0, y0, x1, y1 in windows]
-    sizes[0] = preprocessor.input_size(height, width)
+class TiledRunner(Wrapper):
+    """A tile's shorter side, ``tile`` pixels of the photo, becomes the model's."""
 
-    found: dict[int, Instances] = {}
-    for batch in runner.batches(sizes):
-        inputs = []
-        for position in batch:
-            x0, y0, x1, y1 = windows[position]
-            inputs.append(preprocessor(photo[y0:y1, x0:x1], sizes[position]))
-        outputs = runner(to_device(inputs, runner.runtime.device))
-        found.update(zip(batch, (output["instances"].to("cpu") for output in outputs), strict=True))
-    views = [View(window, found[position]) for position, window in enumerate(windows)]
-    merged = merge_views(views[0], views[1:], tile) if len(views) > 1 else found[0]
-    return merged.to(runner.runtime.device), views
+    keeps_photos = True
+
+    def __init__(self, runner: Runner, tile: int) -> None:
+        check_tile(tile, runner.info)
+        super().__init__(runner)
+        self.tile = tile
+
+    def prepare(self, rgb: np.ndarray, size: Size | None = None) -> Input:
+        return {"photo": rgb, "size": size}
+
+    def detect(self, inputs: Sequence[Input], guidance: bool = False) -> list[Detections]:
+        if guidance:
+            raise UserError("Guided anchors are shown for a whole photo. Leave out --tile or --show-anchors.")
+        return [self._detect(item["photo"], item["size"]) for item in inputs]
+
+    def _detect(self, photo: np.ndarray, size: Size | None) -> Detections:
+        info, (height, width) = self.info, photo.shape[:2]
+        (found,) = self.runner.detect([self.runner.prepare(photo, size)])
+        windows = tile_windows(height, width, self.tile, aspect=info.max_size / info.size)
+        if len(windows) == 1:
+            return found
+        zoom, tiles = info.size / self.tile, []
+        for start in range(0, len(windows), MAX_BATCH):
+            pieces = [photo[y0:y1, x0:x1] for x0, y0, x1, y1 in windows[start : start + MAX_BATCH]]
+            rows, columns = (max(1, round(side * zoom)) for side in pieces[0].shape[:2])
+            tiles += self.runner.detect([self.runner.prepare(piece, (rows, columns)) for piece in pieces])
+        return merge_views(View((0, 0, width, height), found), list(map(View, windows, tiles)), self.tile)
 
 
 def tile_windows(height: int, width: int, tile: int, aspect: float) -> list[tuple[int, int, int, int]]:
@@ -74,7 +80,7 @@ def tile_windows(height: int, width: int, tile: int, aspect: float) -> list[tupl
     return [(left, top, left + columns, top + rows) for top in tops for left in lefts]
 
 
-def merge_views(whole: View, tiles: Sequence[View], tile: int) -> Instances:
+def merge_views(whole: View, tiles: Sequence[View], tile: int) -> Detections:
     """One detection for each object, best first.
 
     Detections of one class in two views show one object if they coincide where both views see. The object gets their
@@ -86,14 +92,14 @@ def merge_views(whole: View, tiles: Sequence[View], tile: int) -> Instances:
         meets = (windows[:, :2] < windows[index, 2:]).all(1) & (windows[:, 2:] > windows[index, :2]).all(1)
         meets[index] = False
         neighbours.append(np.flatnonzero(meets))
-        boxes = view.found.pred_boxes.tensor.numpy() + np.tile(windows[index, :2], 2)
+        boxes = view.found.boxes + np.tile(windows[index, :2], 2)
         cut = _cut_sides(boxes, windows[index], windows[0], EDGE * tile)
         if index == 0:
             kept = (boxes[:, 2:] - boxes[:, :2]).max(1) > LARGE * tile
         else:
             others = windows[neighbours[index][1:]]
             kept = ~_seen_better(boxes, cut, others, windows[index], windows[0], EDGE * tile)
-        scores, classes = view.found.scores.float().numpy(), view.found.pred_classes.numpy()
+        scores, classes = view.found.scores, view.found.classes
         parts.append((boxes[kept], scores[kept], classes[kept], cut[kept].any(1), np.full(kept.sum(), index)))
     boxes, scores, classes, is_cut, views = map(np.concatenate, zip(*parts, strict=True))  # (D, ...)
 
@@ -105,12 +111,8 @@ def merge_views(whole: View, tiles: Sequence[View], tile: int) -> Instances:
         around = [*boxes[group, :2].min(0), *boxes[group, 2:].max(0)]
         leaders.append(group[0])
         merged.append(boxes[max(uncut, key=scores.__getitem__)] if uncut else around)
-    return Instances(
-        whole.found.image_size,
-        pred_boxes=Boxes(torch.from_numpy(np.array(merged, np.float32).reshape(-1, 4))),
-        scores=torch.from_numpy(scores[leaders]),
-        pred_classes=torch.from_numpy(classes[leaders]),
-    )
+    merged_boxes, cutoff = np.array(merged, np.float32).reshape(-1, 4), max(view.found.cutoff for view in tiles)
+    return Detections(merged_boxes, scores[leaders], classes[leaders], whole.found.image_size, cutoff)
 
 
 def _starts(length: int, side: int, overlap: float) -> list[int]:
@@ -146,8 +148,8 @@ def _matches(
             ours, theirs = slice(*starts[one : one + 2]), slice(*starts[other : other + 2])
             low = np.tile(np.maximum(windows[one, :2], windows[other, :2]), 2)
             high = np.tile(np.minimum(windows[one, 2:], windows[other, 2:]), 2)
-            iou = pairwise_iou(*(Boxes(torch.from_numpy(boxes[part].clip(low, high))) for part in (ours, theirs)))
-            same = (iou.numpy() > SAME_OBJECT_IOU) & (classes[ours, None] == classes[theirs])
+            iou = pairwise_iou(boxes[ours].clip(low, high), boxes[theirs].clip(low, high))
+            same = (iou > SAME_OBJECT_IOU) & (classes[ours, None] == classes[theirs])
             for row, column in np.argwhere(same).tolist():
                 closeness = float(iou[row, column])
                 found[ours.start + row].append((closeness, theirs.start + column))

@@ -80,7 +80,7 @@ def test_earlier_results_survive_failed_runs(atss):
 STAGES = {  # the function, and the call in which the signal comes
     "loading": (Checkpoint, "build", 1),
     "decoding": (Predictor, "prepare", 7),
-    "detecting": (Predictor, "run", 3),
+    "detecting": (Predictor, "predictions", 3),
     "drawing": (saving, "save_jpeg", 2),
     "filming": (VideoWriter, "write", 2),
     "saving": (Journal, "_write_results", 1),

@@ -6,7 +6,6 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
-from detectron2.structures import Boxes, Instances
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -15,6 +14,7 @@ from tiny import ATSS, guided, tiny_model, tiny_spec
 from guided_atss import Predictor, UserError
 from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.cli import main
+from guided_atss.evaluation.detections import Detections
 from guided_atss.inference.tiles import OVERLAP, View, check_tile, merge_views, tile_windows
 
 TILE = 100
@@ -26,9 +26,8 @@ def seen(window, boxes, classes, rng, least=0):
     parts = np.clip(boxes, [x0, y0] * 2, [x1, y1] * 2) - [x0, y0] * 2
     sides = parts[:, 2:] - parts[:, :2]
     shows = (sides.min(1) > 0) & (sides.max(1) > least)
-    scores = torch.tensor(rng.uniform(0.3, 1, shows.sum()), dtype=torch.float32)
-    fields = dict(pred_boxes=Boxes(torch.tensor(parts[shows])), pred_classes=torch.tensor(classes[shows]))
-    return View(window, Instances((y1 - y0, x1 - x0), scores=scores, **fields))
+    scores = rng.uniform(0.3, 1, shows.sum()).astype(np.float32)
+    return View(window, Detections(parts[shows].astype(np.float32), scores, classes[shows], (y1 - y0, x1 - x0)))
 
 
 @given(st.integers(1, 900), st.integers(1, 900), st.floats(1, 3))
@@ -53,9 +52,9 @@ def test_each_object_is_reported_once_and_whole(seed, cell, whole_photo_sees):
     whole = seen((0, 0, width, height), boxes, classes, rng, least=30 if whole_photo_sees else np.inf)
     tiles = [seen(window, boxes, classes, rng) for window in tile_windows(height, width, TILE, 4 / 3)]
     found = merge_views(whole, tiles, TILE)
-    gaps = np.abs(found.pred_boxes.tensor.numpy()[:, None] - boxes).max(2)
+    gaps = np.abs(found.boxes[:, None] - boxes).max(2)
     assert sorted(gaps.argmin(1)) == list(range(len(boxes))) and gaps.min(1).max() < 0.01
-    assert found.pred_classes.tolist() == classes[gaps.argmin(1)].tolist() and (found.scores.diff() <= 0).all()
+    assert found.classes.tolist() == classes[gaps.argmin(1)].tolist() and (np.diff(found.scores) <= 0).all()
 
 
 def test_objects_that_one_tile_tells_apart_stay_apart():
@@ -65,7 +64,7 @@ def test_objects_that_one_tile_tells_apart_stay_apart():
         for window in [(0, 0, 175, 100), *tile_windows(100, 175, TILE, 1)]
     )
     found = merge_views(whole, tiles, TILE)
-    assert sorted(found.pred_boxes.tensor.tolist()) == sorted(boxes.tolist())
+    assert sorted(found.boxes.tolist()) == sorted(boxes.tolist())
 
 
 def test_predict_eval_and_the_predictor_tile_alike(scenes, tmp_path):
@@ -94,4 +93,4 @@ def test_predict_eval_and_the_predictor_tile_alike(scenes, tmp_path):
 @pytest.mark.parametrize("name", ["ga_rpn", "fast_rcnn", "ga_mask_rcnn"])
 def test_models_that_cannot_be_tiled_are_refused(name):
     with pytest.raises(UserError, match="Tiles are for detectors of boxes"):
-        check_tile(TILE, tiny_spec(guided(name)))
+        check_tile(TILE, tiny_spec(guided(name)).info)

@@ -175,7 +175,7 @@ def test_a_threshold_means_what_it_does_in_predict(tmp_path):
     with pytest.raises(SystemExit, match="would be replaced"):
         main(["export", str(checkpoint), str(path)])
     with pytest.raises(SystemExit, match="an ONNX file, where a checkpoint is needed"):
-        main(["predict", str(path), "a.jpg", f"--output={tmp_path / 'out'}"])
+        main(["export", str(path), str(tmp_path / "again.onnx")])
 
 
 def test_proposals_with_very_low_scores_keep_their_order(tmp_path):

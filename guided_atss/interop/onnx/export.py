@@ -1,6 +1,6 @@
 """From a detector to an ONNX model of standard operators. See docs/deployment.md."""
 
-import json
+import dataclasses
 import logging
 import warnings
 from collections.abc import Iterator
@@ -12,17 +12,14 @@ import torch
 from onnxscript import optimizer
 
 from ...checkpoint.spec import ModelSpec
-from ...evaluation.objects import PROPOSAL_CATEGORY_ID, PROPOSAL_CLASS
+from ...inference.engines import INPUT, OUTPUTS
+from ...inference.onnx_file import metadata_of
 from ...utils.errors import UserError, first_line
 from ...utils.outputs import sealed
-from .graph import OUTPUTS, TensorDetector
+from .graph import TensorDetector
 from .ops import OPSET, TRANSLATIONS, correct_bicubic
 
-INPUT, LIMITS = "images", ("score_threshold", "min_score")
-RESIZE_RULE = (
-    "scale = min(size / shorter side, max_size / longer side); each side becomes int(side * scale + 0.5), "
-    "by antialiased bilinear interpolation. Boxes are x1, y1, x2, y2 in pixels of the resized image."
-)
+LIMITS = "score_threshold", "min_score"
 _AXES = {0: "batch", 1: "height", 2: "width"}
 _TRACED_SHAPE = (2, 300, 420, 3)  # no axis of any level has length 1, which tracing would take for a constant
 
@@ -60,17 +57,8 @@ def to_onnx(detector: TensorDetector, spec: ModelSpec) -> onnx.ModelProto:
     for name in LIMITS:
         model.graph.initializer.add(name=name)
     set_limits(model, detector.threshold, detector.min_score)
-    proposals = detector.heads is None and detector.first_stage is not detector.model
-    metadata = {
-        "classes": json.dumps([PROPOSAL_CLASS] if proposals else spec.classes),
-        "category_ids": json.dumps([PROPOSAL_CATEGORY_ID] if proposals else spec.category_ids),
-        "size": str(spec.size),
-        "max_size": str(spec.max_size),
-        "threshold": str(detector.min_score),
-        "pixel_rule": spec.pixel_rule,
-        "resize": RESIZE_RULE,
-    }
-    onnx.helper.set_model_props(model, metadata)
+    info = dataclasses.replace(spec.info, has_masks=False)
+    onnx.helper.set_model_props(model, metadata_of(info, detector.min_score))
     return model
 
 

@@ -19,8 +19,6 @@ from ...ops.nms import DROPPED, nms
 from ...ops.pyramid import take
 from ...utils.errors import UserError
 
-OUTPUTS = ["boxes", "scores", "classes", "counts"]
-
 
 class TensorDetector(nn.Module):
     """Takes ``(N, H, W, 3)`` RGB bytes, and gives ``OUTPUTS``: best first, then zeros.

@@ -1,0 +1,73 @@
+"""The libraries that run an ONNX file. Each is optional."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from ..utils.errors import UserError
+
+INPUT = "images"
+OUTPUTS = ["boxes", "scores", "classes", "counts"]
+RUNTIMES = "onnxruntime", "openvino"
+
+Session = Callable[[np.ndarray], list[np.ndarray]]  # from INPUT to OUTPUTS; safe on any thread
+
+
+def require(purpose: str, *packages: str) -> None:
+    if missing := [name for name in packages if find_spec(name) is None]:
+        raise UserError(f"{purpose} needs more packages. Run `pip install {' '.join(missing)}`.")
+
+
+def installed_runtimes() -> list[str]:
+    return [name for name in RUNTIMES if find_spec(name)]
+
+
+def open_session(model: bytes, runtime: str) -> Session:
+    return {"onnxruntime": _onnxruntime, "openvino": _openvino}[runtime](model)
+
+
+def _threads() -> int:
+    """As PyTorch obeys ``OMP_NUM_THREADS``, so do these. 0 leaves the choice to them."""
+    given = os.environ.get("OMP_NUM_THREADS", "")
+    return int(given) if given.isdecimal() else 0
+
+
+def _onnxruntime(model: bytes) -> Session:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = _threads()
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return lambda images: session.run(OUTPUTS, {INPUT: images})
+
+
+def _openvino(model: bytes) -> Session:
+    core, one_at_a_time = import_openvino().Core(), threading.Lock()
+    # Unasked, it computes in bfloat16 where it can, boxes included.
+    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": _threads()}
+    request = core.compile_model(core.read_model(model), "CPU", options).create_infer_request()
+
+    def run(images: np.ndarray) -> list[np.ndarray]:
+        with one_at_a_time:
+            outputs = request.infer({INPUT: images})
+        return [outputs[name] for name in OUTPUTS]
+
+    return run
+
+
+def import_openvino() -> Any:
+    """Without its telemetry package, through which the import alone would report to a server."""
+    hidden = "openvino_telemetry" not in sys.modules
+    if hidden:
+        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    try:
+        import openvino
+    finally:
+        if hidden:
+            del sys.modules["openvino_telemetry"]
+    return openvino

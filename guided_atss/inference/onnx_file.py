@@ -1,0 +1,91 @@
+"""Our ONNX files, and what their metadata says. See docs/deployment.md."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..checkpoint.info import ModelInfo
+from ..config.settings import MAX_SIZE
+from ..data.pixel_rules import FULL_RANGE
+from ..utils.errors import UserError, first_line
+from ..utils.text import printable
+from .engines import INPUT, OUTPUTS, require
+
+INFO = "guided_atss"  # the entry that holds a ``ModelInfo``. The others are for users' programs.
+RESIZE_RULE = (
+    "scale = min(size / shorter side, max_size / longer side); each side becomes int(side * scale + 0.5), "
+    "by antialiased bilinear interpolation. Boxes are x1, y1, x2, y2 in pixels of the resized image."
+)
+
+
+def is_onnx(path: str | Path) -> bool:
+    return Path(path).suffix.lower() == ".onnx"
+
+
+def metadata_of(info: ModelInfo, threshold: float) -> dict[str, str]:
+    return {
+        "classes": json.dumps(info.output_classes),
+        "category_ids": json.dumps(info.output_ids),
+        "size": str(info.size),
+        "max_size": str(info.max_size),
+        "threshold": str(threshold),
+        "pixel_rule": info.pixel_rule,
+        "resize": RESIZE_RULE,
+        INFO: json.dumps(dataclasses.asdict(info)),
+    }
+
+
+@dataclass(frozen=True)
+class OnnxFile:
+    name: str  # for messages
+    content: bytes
+    info: ModelInfo
+    threshold: float  # it reports no lower score
+
+    @classmethod
+    def load(cls, path: str | Path) -> "OnnxFile":
+        if not Path(path).is_file():
+            raise UserError(f"{path}: no such file. Write one with `guided-atss export`.")
+        return cls.of(Path(path).read_bytes(), str(path))
+
+    @classmethod
+    def of(cls, content: bytes, name: str) -> "OnnxFile":
+        require("Running an ONNX file", "onnx")
+        import onnx
+
+        try:
+            model = onnx.ModelProto.FromString(content)
+            entries = {entry.key: entry.value for entry in model.metadata_props}
+            names = [value.name for value in (*model.graph.input, *model.graph.output)]
+            if names != [INPUT, *OUTPUTS] or "resize" not in entries:
+                raise ValueError("it has other inputs, outputs or metadata")
+            if any(map(onnx.external_data_helper.uses_external_data, model.graph.initializer)):
+                raise ValueError("its weights are in other files")
+            slots = model.graph.output[0].type.tensor_type.shape.dim[1].dim_value
+            return cls(name, content, _info_in(entries, slots), float(entries.get("threshold", 0)))
+        except Exception as error:  # damaged input can raise nearly anything
+            fault = printable(first_line(error)).rstrip(".")
+            raise UserError(f"{name}: damaged, or not written by `guided-atss export` ({fault}).") from None
+
+    def overridden(self, overrides: Iterable[str]) -> "OnnxFile":
+        """With ``key=value`` changes to the sizes. All else is part of the graph."""
+        sizes = {}
+        for override in overrides:
+            key, _, value = override.partition("=")
+            if key not in ("data.size", "data.max_size"):
+                raise UserError(f"{key} cannot be changed in an ONNX file. Give the override to `guided-atss export`.")
+            if not (value.isdecimal() and 32 <= int(value) <= MAX_SIZE):
+                raise UserError(f"{key} is {value}. Give a whole number from 32 to {MAX_SIZE}.")
+            sizes[key] = int(value)
+        size = sizes.get("data.size", self.info.size)
+        max_size = sizes.get("data.max_size", min(MAX_SIZE, round(self.info.max_size * size / self.info.size)))
+        return dataclasses.replace(self, info=dataclasses.replace(self.info, size=size, max_size=max_size))
+
+
+def _info_in(entries: Mapping[str, str], slots: int) -> ModelInfo:
+    if INFO in entries:
+        return ModelInfo(**json.loads(entries[INFO]))
+    values = (json.loads(entries[key]) for key in ("classes", "category_ids", "size", "max_size"))
+    return ModelInfo(*values, pixel_rule=entries.get("pixel_rule", FULL_RANGE), max_detections=slots or 100)  # type: ignore[misc]

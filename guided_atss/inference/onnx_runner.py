@@ -1,0 +1,56 @@
+"""Running one of our ONNX files, with NumPy and Pillow round it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+from ..checkpoint.info import ModelInfo
+from ..evaluation.detections import Detections
+from ..utils.errors import UserError, first_line
+from .base import Input, Runner, Size
+from .engines import RUNTIMES, installed_runtimes, open_session, require
+from .onnx_file import OnnxFile
+
+
+class OnnxRunner(Runner):
+    def __init__(self, file: OnnxFile, runtime: str = "auto", device: object = "auto", precision: str = "auto") -> None:
+        if str(device) not in ("auto", "cpu"):
+            raise UserError(f"An ONNX file runs on the CPU here. For the device '{device}', give the checkpoint.")
+        if precision not in ("auto", "float32"):
+            raise UserError(f"An ONNX file has the precision of its export. For {precision}, give the checkpoint.")
+        if runtime not in ("auto", *RUNTIMES):
+            raise UserError(f"The runtime '{runtime}' is unknown. Choose auto, {' or '.join(RUNTIMES)}.")
+        if runtime == "auto":
+            runtime = (installed_runtimes() or RUNTIMES)[0]
+        require("Running an ONNX file", runtime)
+        self.file, self.runtime = file, runtime
+        try:
+            self.session = open_session(file.content, runtime)
+        except Exception as error:  # each library has its own kinds
+            raise UserError(f"{file.name}: {runtime} cannot load it ({first_line(error)}). Export it again.") from None
+
+    @property
+    def info(self) -> ModelInfo:
+        return self.file.info
+
+    def prepare(self, rgb: np.ndarray, size: Size | None = None) -> Input:
+        height, width = rgb.shape[:2]
+        size = size or self.info.input_size(height, width)
+        if size != (height, width):
+            rgb = np.asarray(Image.fromarray(rgb).resize(size[::-1], Image.Resampling.BILINEAR))
+        return {"image": np.ascontiguousarray(rgb), "height": height, "width": width}
+
+    def detect(self, inputs: Sequence[Input], guidance: bool = False) -> list[Detections]:
+        if guidance:
+            raise UserError("An ONNX file does not give its guided anchors. Give the checkpoint.")
+        return list(map(self._detect, inputs))  # a CPU gains nothing from batches
+
+    def _detect(self, item: Input) -> Detections:
+        image, size = item["image"], (item["height"], item["width"])
+        *fields, (count,) = self.session(image[None])
+        boxes, scores, classes = (field[0, :count] for field in fields)
+        extent = np.array(size[::-1] * 2, np.float32)
+        boxes = np.minimum(boxes * (extent / np.array(image.shape[1::-1] * 2, np.float32)), extent)
+        found = Detections(boxes, scores, classes, size, are_proposals=self.info.only_proposes)
+        return found.limited_to(self.info.max_detections)[(boxes[:, 2:] > boxes[:, :2]).all(1)]
