@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml
-from detectron2.config import LazyConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
+from study_recipes import RECIPES, scale_geometry, with_recipe
 from study_runs import find_run, is_study_file
 from study_table import Results, write_table
 
@@ -24,7 +24,6 @@ from guided_atss.commands.proposals import save_proposals
 from guided_atss.commands.train import train
 from guided_atss.config.overrides import apply_overrides, literal
 from guided_atss.config.settings import DataSettings, read_settings
-from guided_atss.config.shipped import find_config
 from guided_atss.engine.run_folder import RunFolder
 from guided_atss.utils.console import logger, show_messages
 from guided_atss.utils.errors import did_you_mean, exit_on_user_error
@@ -37,7 +36,8 @@ class Row:
     config: str  # a shipped name, or a path from the study's file
     overrides: list[str] = field(default_factory=list)
     published: float | None = None
-    matched: bool = True  # false keeps the config's own recipe
+    recipe: str | None = None  # in place of the command's
+    matched: bool = True  # false is short for the recipe "own"
     rescore: list[str] | None = None  # overrides that need no new training; such a row is also timed
     proposals_from: str | None = None  # the row whose proposals Fast R-CNN trains on
     weights_from: str | None = None  # the row to fine-tune
@@ -70,8 +70,8 @@ class Study:
     def config(self, row: Row, seed: int) -> DictConfig:
         local = self.path.parent / row.config
         cfg = load_config(local if local.is_file() else row.config)
-        if row.matched and not self.args.paper_recipe:
-            cfg = OmegaConf.merge(cfg, LazyConfig.load(str(find_config("common/matched"))))
+        recipe = (row.recipe or self.args.recipe) if row.matched else "own"
+        cfg = with_recipe(cfg, recipe)
         if self.args.size:
             apply_overrides(cfg, [f"data.size={self.args.size}"])
         if self.args.epochs:  # fine-tuning stays a quarter as long as training
@@ -81,6 +81,8 @@ class Study:
             f"train.seed={seed}",
         ]
         apply_overrides(cfg, [*own, "train.eval_period=0", *self.args.overrides, *row.overrides])
+        if recipe == "scaled":
+            scale_geometry(cfg)
         if row.weights_from:
             cfg.train.init_checkpoint = literal(str(self._folder(self.rows[row.weights_from], seed).final))
         if row.proposals_from:
@@ -141,13 +143,17 @@ def claim_output(args: argparse.Namespace, tables: list[str]) -> None:
 
     It is locked only while written, as is each run, so that several seeds can train at once.
     """
-    settings = {key: getattr(args, key) for key in ("data", "size", "epochs", "paper_recipe", "overrides")}
     path = args.output / "settings.json"
     with OutputFolder(args.output, is_study_file) as output:
         output.check([path.name, *(f"{stem}.{suffix}" for stem in tables for suffix in ("md", "png"))])
-        if not (path.exists() and any(args.output.glob("runs/*"))):
+        earlier = json.loads(path.read_text()) if path.exists() and any(args.output.glob("runs/*")) else {}
+        if "paper_recipe" in earlier:
+            earlier["recipe"] = "own" if earlier.pop("paper_recipe") else "matched"
+        args.recipe = args.recipe or earlier.get("recipe", "scaled")
+        settings = {key: getattr(args, key) for key in ("data", "size", "epochs", "recipe", "overrides")}
+        if not earlier:
             output.write_text(path.name, json.dumps(settings))
-        elif (earlier := json.loads(path.read_text())) != settings:
+        elif earlier != settings:
             raise UserError(f"{args.output} holds runs with {earlier}. Give the same settings, or another --output.")
 
 
@@ -159,7 +165,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--size", type=int, metavar="PX")
     parser.add_argument("--epochs", type=float, metavar="N")
-    parser.add_argument("--paper-recipe", action="store_true", help="keep each config's backbone and schedule")
+    parser.add_argument("--recipe", choices=RECIPES, help="default: that of the output folder's runs, or else scaled")
+    parser.add_argument("--paper-recipe", dest="recipe", action="store_const", const="own", help="as --recipe own")
     parser.add_argument("--only", nargs="*", metavar="ROW", help="run these rows alone; with none, just tabulate")
     args = parser.parse_intermixed_args(argv)
     args.overrides = [text for text in args.inputs if "=" in text and not Path(text).is_file()]

@@ -15,7 +15,8 @@ from guided_atss.config.overrides import target_of
 from guided_atss.data.flips import sided_class
 from guided_atss.engine.run_folder import RunFolder
 
-NOT_TRAINING = ("output_dir", "num_classes", "seed")  # the place, what follows from the data, and the subfolder
+# The place, what follows from the data, the subfolder, and what only --augment reads.
+NOT_TRAINING = ("output_dir", "num_classes", "seed", "test_passes")
 
 
 def find_run(runs: Path, name: str, cfg: DictConfig) -> Path:
@@ -39,7 +40,7 @@ def run_key(cfg: DictConfig) -> str:
 def is_study_file(path: Path) -> bool:
     """For a folder from a version that kept no record."""
     if path.name == "settings.json":
-        return b'"paper_recipe":' in path.read_bytes()
+        return b'recipe":' in path.read_bytes()
     table = path.with_suffix(".md")
     return table.is_file() and re.fullmatch(rb"### .*\n\n\|.* Seeds \|.*\n(\|.*\n)+", table.read_bytes()) is not None
 

@@ -23,6 +23,8 @@ def shrinking(name):
     overrides = ["model.backbone.bottom_up.depth=18", "model.backbone.bottom_up.width=8"]
     if "trained_blocks" in model.backbone.bottom_up:
         overrides = ["backbone=test_vit", "model.backbone.bottom_up.trained_blocks=2"]
+    elif model.backbone.bottom_up.get("groups"):
+        overrides = [f"model.backbone.bottom_up.{size}" for size in ("depth=50", "width=4", "groups=2")]
     elif "name" in model.backbone.bottom_up:
         overrides = []  # quick/small's network is small already
     overrides += ["model.backbone.out_channels=16", "train.init_checkpoint=null", "train.device=cpu"]

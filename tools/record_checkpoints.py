@@ -7,6 +7,7 @@ wrote it.
 
 import contextlib
 import json
+import sys
 import tempfile
 import zipfile
 from pathlib import Path
@@ -70,6 +71,6 @@ if __name__ == "__main__":
     OUTPUT.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         write_data()
-        for name, pair in cases.CHECKPOINTS.items():
+        for name in sys.argv[1:] or cases.CHECKPOINTS:
             print(name)
-            record(name, pair)
+            record(name, cases.CHECKPOINTS[name])

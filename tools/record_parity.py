@@ -37,6 +37,11 @@ def shrunken_config(pair: cases.Pair) -> Config:
     cfg = Config.fromfile(Path(mmdet.__file__).parent / ".mim" / "configs" / f"{pair.theirs}.py")
     model, channels = cfg.model, pair.channels
     model.backbone.update(depth=pair.depth, base_channels=pair.width, init_cfg=None)
+    if pair.cardinality > 1:
+        model.backbone.update(type="ResNeXt", groups=pair.cardinality, base_width=4)
+    if pair.deformable_stages:
+        model.backbone.dcn = dict(type="DCNv2", deform_groups=1, fallback_on_stride=False)
+        model.backbone.stage_with_dcn = [f"res{stage}" in pair.deformable_stages for stage in range(2, 6)]
     model.neck.update(in_channels=[pair.width * (4 if pair.depth >= 50 else 1) << i for i in range(4)])
     model.neck.update(out_channels=channels)
     head = model.get("bbox_head") or model.rpn_head
@@ -117,7 +122,7 @@ def train_step(model: nn.Module, batch: str, seed: int, margin: float) -> dict[s
     with patches:
         patches.enter_context(mock.patch("torch.nn.functional.relu", relu))
         patches.enter_context(mock.patch("torch.randperm", torch.arange))  # a second stage takes its first proposals
-        for name, module in head.named_modules():
+        for name, module in model.named_modules():
             if name.endswith("conv_offset"):  # bilinear sampling bends at whole offsets
                 after(module, "forward", lambda offsets, _: avoid_kinks(offsets, (offsets - offsets.round()).abs()))
         for sampler in filter(None, [getattr(head, "sampler", None), getattr(head, "ga_sampler", None)]):

@@ -13,6 +13,19 @@ def use_resnet(model, train, depth):
     train.init_checkpoint = f"timm/resnet{depth}.tv_in1k"
 
 
+def use_resnext(model, train, groups, group_width):
+    """ResNeXt-101 32x4d, 32x8d or 64x4d. timm's ImageNet weights are not those that the published models began with."""
+    model.backbone.bottom_up.update(depth=101, groups=groups, group_width=group_width)
+    tag = "gluon_in1k" if (groups, group_width) == (32, 4) else "tv_in1k"
+    train.init_checkpoint = f"timm/resnext101_{groups}x{group_width}d.{tag}"
+
+
+def use_deformable(model, stages):
+    """Deformable convolution in these stages of the ResNet, and as the last layer of the head's towers."""
+    model.backbone.bottom_up.deformable_stages = stages
+    model.head.deformable = True
+
+
 def use_light_guided_head(model):
     """For Guided ATSS, on "p3" to "p6": one convolution proposes each cell's anchor, and the adaption looks over it.
 

@@ -122,7 +122,8 @@ def _require_same_backbone(model: nn.Module, given: Iterable[str], fitting: dict
     prefix = pretrained_prefix(model)
     own = [name for name, _ in model.named_parameters() if name.startswith(prefix)]
     stages = tuple({prefix + name.removeprefix(prefix).partition(".")[0] + "." for name in own})
-    absent = [name for name in own if name not in fitting]
+    added = layer_prefixes(model, "added_layers")
+    absent = [name for name in own if name not in fitting and not name.startswith(added)]
     spare = [name for name in given if name.startswith(stages) and name.endswith("weight") and name not in fitting]
     if not fitting:
         fault = "no tensor of this model"

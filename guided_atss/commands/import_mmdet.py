@@ -1,6 +1,5 @@
 """``guided-atss import-mmdet``. See docs/mmdetection.md."""
 
-import inspect
 import json
 import os
 import shlex
@@ -16,7 +15,7 @@ from torch import nn
 from ..checkpoint.file import Checkpoint
 from ..checkpoint.spec import ModelSpec
 from ..config.loading import load_config
-from ..config.overrides import apply_overrides, is_overridden, target_of
+from ..config.overrides import apply_overrides, argument_defaults, is_overridden, target_of
 from ..config.settings import DataSettings, read_settings
 from ..interop.mmdet.config import Unsupported, parse_config
 from ..interop.mmdet.file import read_mmdet_file
@@ -103,7 +102,8 @@ def _current(cfg: DictConfig, key: str) -> Any:
     node = OmegaConf.select(cfg, path)
     if node is None or name in node:
         return OmegaConf.select(cfg, key)
-    return getattr(inspect.signature(target_of(node)).parameters.get(name), "default", None)
+    default = argument_defaults(target_of(node)).get(name)
+    return list(default) if isinstance(default, tuple) else default
 
 
 def _classes(model: DictConfig, names: list[str]) -> tuple[list[str], list[int]]:

@@ -30,6 +30,7 @@ class DataSettings:
     size: int = _within(800, 32, MAX_SIZE)  # the shorter side
     max_size: int = _within(1333, 32, MAX_SIZE)  # the cap on the longer side
     size_schedule: list = field(default_factory=list)  # the share of ``size`` in each equal part of the run
+    size_range: list = field(default_factory=list)  # two shares of ``size``, between which training draws each side
     batch_size: int = _within(16, 1, 65536)  # images per optimizer step, over all processes
     workers: int | None = _within(None, 0, 256)  # loading processes per training process; None follows the cores
     augmentations: list = field(default_factory=list)  # Detectron2's, applied before resizing
@@ -52,6 +53,10 @@ class DataSettings:
     def __post_init__(self) -> None:
         if not all(type(share) in (int, float) and 0 < share <= 1 for share in self.size_schedule):
             raise UserError(f"data.size_schedule is {self.size_schedule}. Give shares above 0 and up to 1, as [0.5,1].")
+        shares = self.size_range
+        numbers = len(shares) == 2 and all(type(share) in (int, float) for share in shares)
+        if shares and not (numbers and 0.05 <= shares[0] <= shares[1] <= 4):
+            raise UserError(f"data.size_range is {shares}. Give the least and the most share of the size, as [0.8,1].")
 
 
 @dataclass

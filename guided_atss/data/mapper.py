@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ class Mapper:
     preprocessor: Preprocessor
     targets: bool = False
     augmentations: Sequence[T.Augmentation] = ()
+    size_range: Sequence[float] = ()
     min_zoom: float = 1.0
     max_zoom: float = 1.0
     color_jitter: float = 0.0
@@ -37,7 +38,7 @@ class Mapper:
         transforms = T.AugmentationList(list(self.augmentations))(photo)
         height, width = photo.image.shape[:2]
         resized = any(isinstance(transform, T.ResizeTransform) for transform in transforms.transforms)
-        size = (height, width) if resized else self.preprocessor.input_size(height, width)
+        size = (height, width) if resized else self._drawn_size(height, width)
         crop, size = self._zoom(height, width, size)
         pixels = crop.apply_image(photo.image)
         transforms = T.TransformList([transforms, crop, T.ResizeTransform(*pixels.shape[:2], *size)])
@@ -51,6 +52,14 @@ class Mapper:
         if self.targets:
             item |= self._targets(record["annotations"], transforms, size)
         return item
+
+    def _drawn_size(self, height: int, width: int) -> tuple[int, int]:
+        """Each whole number in the range is equally likely as the shorter side. The cap on the longer one stays."""
+        preprocessor = self.preprocessor
+        if self.size_range:
+            least, most = (round(share * preprocessor.size) for share in self.size_range)
+            preprocessor = replace(preprocessor, size=np.random.randint(least, most + 1))
+        return preprocessor.input_size(height, width)
 
     def _zoom(self, height: int, width: int, size: tuple[int, int]) -> tuple[T.Transform, tuple[int, int]]:
         """A crop and an input size. The input never exceeds the unzoomed one, so zooming costs no time or memory."""

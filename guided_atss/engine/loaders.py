@@ -40,6 +40,7 @@ def default_train_loader(setup: Setup) -> TrainLoader:
     mapper = replace(
         plain_mapper(setup),
         augmentations=augmentations,
+        size_range=data.size_range,
         min_zoom=data.min_zoom,
         max_zoom=data.max_zoom,
         color_jitter=data.color_jitter,

@@ -13,7 +13,7 @@ from .dense.coders import BoxCoder, PointCoder
 from .dense.criterion import Criterion
 from .dense.guided_anchoring import GuidedAnchoring, LocationBranch, ShapeBranch
 from .dense.head import DenseHead
-from .dense.losses import BCELoss, FocalLoss, GIoULoss, QualityFocalLoss, SmoothL1Loss
+from .dense.losses import BCELoss, BoundedIoULoss, FocalLoss, GIoULoss, QualityFocalLoss, SmoothL1Loss
 from .dense.sampler import Sampler
 from .dense.selector import Selector
 from .meta_arch.one_stage import OneStageDetector
@@ -31,6 +31,7 @@ __all__ = [
     "Anchors",
     "BCELoss",
     "BatchedROIHeads",
+    "BoundedIoULoss",
     "BoxCoder",
     "BoxPredictor",
     "Criterion",

@@ -1,7 +1,8 @@
 """What a model's modules declare about themselves, for the optimizer and for loading weights.
 
 A backbone names its submodule that holds pretrained weights in ``pretrained_part``. A head lists its submodules in
-``output_layers``, ``class_layers`` and ``box_layers``. A module that declares nothing is read as Detectron2's are.
+``output_layers``, ``class_layers`` and ``box_layers``. A layer lists in ``added_layers`` those that ImageNet weights
+lack. A module that declares nothing is read as Detectron2's are.
 """
 
 from torch import nn
@@ -10,6 +11,7 @@ _DETECTRON2_LAYERS = {
     "output_layers": ("cls_score", "bbox_pred", "centerness", "objectness_logits", "anchor_deltas", "predictor"),
     "class_layers": ("cls_score", "predictor"),
     "box_layers": ("bbox_pred", "anchor_deltas"),
+    "added_layers": (),
 }
 
 
@@ -34,7 +36,7 @@ def layer_lr_factors(model: nn.Module) -> dict[nn.Parameter, float]:
 
 
 def layer_prefixes(model: nn.Module, role: str) -> tuple[str, ...]:
-    """How the names of the tensors start in all "output_layers", "class_layers" or "box_layers"."""
+    """How the names of the tensors start in all layers of a role, such as "output_layers"."""
     prefixes = []
     for path, module in model.named_modules():
         names = getattr(module, role, _DETECTRON2_LAYERS[role])

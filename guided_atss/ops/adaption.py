@@ -53,7 +53,7 @@ def adapt(
         return _bilinear_taps(shapes[cells], offset_weight, table[cells % table.shape[0]], cells, groups)
 
     def at(cells: Tensor) -> Tensor:
-        return F.linear(_blend_rows(rows, *taps_of(cells)).view(-1, matrix.shape[1]), matrix)
+        return F.linear(blend_rows(rows, *taps_of(cells)).view(-1, matrix.shape[1]), matrix)
 
     if torch.compiler.is_compiling():
         return at(cells)
@@ -90,15 +90,15 @@ def _bilinear_taps(
     per_axis = offset_weight.view(groups, TAPS, 2, 2).permute(2, 3, 1, 0).flatten(2)  # (y | x, dw | dh, 9 * G)
     dy, dx = (shapes[:, :1] * from_dw + shapes[:, 1:] * from_dh for from_dw, from_dh in per_axis)
 
-    rows = _neighbours(row + (tap // 3 - 1).int(), dy, height)
-    columns = _neighbours(column + (tap % 3 - 1).int(), dx, width)
+    rows = neighbours(row + (tap // 3 - 1).int(), dy, height)
+    columns = neighbours(column + (tap % 3 - 1).int(), dx, width)
     origin = (cells[:, None] - row * width - column) * groups + group  # the level's first cell
     corners = [origin + (y * width + x) * groups for y, _ in rows for x, _ in columns]
     blend = [along_y * along_x for _, along_y in rows for _, along_x in columns]
     return torch.stack(corners, -1).flatten(0, 1), torch.stack(blend, -1).flatten(0, 1)
 
 
-def _neighbours(position: Tensor, offset: Tensor, size: Tensor) -> list[tuple[Tensor, Tensor]]:
+def neighbours(position: Tensor, offset: Tensor, size: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Along one axis, the cells before and after a shifted position, and their weights: zero off the map."""
     whole = offset.detach().floor()
     fraction, before = offset - whole, position + whole.int()
@@ -109,7 +109,7 @@ def _neighbours(position: Tensor, offset: Tensor, size: Tensor) -> list[tuple[Te
     return result
 
 
-def _blend_rows(rows: Tensor, corners: Tensor, blend: Tensor) -> Tensor:
+def blend_rows(rows: Tensor, corners: Tensor, blend: Tensor) -> Tensor:
     """Weighted sums of four rows each."""
     source = rows.float() if torch.is_grad_enabled() and rows.requires_grad else rows  # its gradient is a long sum
     if rows.is_cpu and not torch.compiler.is_compiling():  # fused on a CPU, but poorly supported elsewhere

@@ -28,6 +28,8 @@ class Pair(NamedTuple):
     photo: tuple[int, int] = (252, 348)
     location_bias: float = -7.0  # such that the location filter drops about a third of the cells
     their_head: tuple[tuple[str, object], ...] = ()  # further overrides
+    cardinality: int = 1  # a ResNeXt's groups
+    deformable_stages: tuple[str, ...] = ()
     layers: torch.dtype = torch.float32  # boxes and losses are always float32
 
 
@@ -35,6 +37,7 @@ def _guided(name):
     return f"guided_anchoring/{name}_R_50_FPN_1x"
 
 
+_ATSS = "atss/atss_r50_fpn_1x_coco", "atss/atss_R_50_FPN_1x"
 # MMDetection's FCOS also trains on a batch's padding, counts empty images otherwise, and has biases before its norms.
 _FCOS = Pair(
     "fcos/fcos_r50-caffe_fpn_gn-head-center-normbbox-centeronreg-giou_1x_coco",
@@ -42,8 +45,17 @@ _FCOS = Pair(
     ("even", "blank", "small"),
     their_head=(("conv_bias", False),),
 )
+_RESNEXT = Pair(
+    "guided_anchoring/ga-retinanet_x101-32x4d_fpn_1x_coco",
+    "guided_anchoring/ga_retinanet_X_101_32x4d_FPN_1x",
+    ("even",),
+    depth=50,
+    width=4,
+    location_bias=-5.9,
+    cardinality=2,
+)
 PAIRS = {
-    "atss": Pair("atss/atss_r50_fpn_1x_coco", "atss/atss_R_50_FPN_1x", depth=50, width=4),
+    "atss": Pair(*_ATSS, depth=50, width=4),
     "retinanet": Pair("retinanet/retinanet_r50_fpn_1x_coco", _guided("retinanet")),
     "fcos_lite": _FCOS,
     "fcos": _FCOS._replace(
@@ -61,6 +73,10 @@ PAIRS = {
         width=4,
         location_bias=-10.5,
     ),
+    "ga_retinanet_resnext": _RESNEXT,
+    # MMDetection ships no deformable ATSS, and its head has no such layer, so only the backbones are deformable.
+    "deformable": Pair(*_ATSS, ("even",), depth=50, width=4, deformable_stages=("res3", "res4", "res5")),
+    "deformable_resnext": Pair(*_ATSS, ("even",), depth=50, width=4, cardinality=2, deformable_stages=("res4", "res5")),
 }
 FULL_SIZE = {
     "atss_full": PAIRS["atss"]._replace(batches=("large",), width=64, channels=256, groups=32, photo=(380, 508))
@@ -73,6 +89,7 @@ CHECKPOINTS = {  # saved by MMDetection's runner, for the import
     "ga_retinanet": Pair(
         "guided_anchoring/ga-retinanet_r50-caffe_fpn_1x_coco", _guided("ga_retinanet"), depth=50, width=4
     ),
+    "ga_retinanet_resnext": _RESNEXT._replace(deformable_stages=("res5",)),
 }
 
 BATCHES = {  # each image's height, width and number of objects

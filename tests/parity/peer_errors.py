@@ -32,6 +32,7 @@ def shrunken_config(pair):
     cfg = load_config(pair.ours)
     model = cfg.model
     model.backbone.bottom_up.update(depth=pair.depth, width=pair.width)
+    model.backbone.bottom_up.update(groups=pair.cardinality, deformable_stages=list(pair.deformable_stages))
     model.backbone.out_channels = pair.channels
     if "caffe" in pair.theirs:
         use_caffe_style(model, cfg.train)

@@ -28,7 +28,7 @@ def install():
     state.shim.install()
     for name, has_cuda in _native_kernels().items():
         _register("aten", name, has_cuda)
-    for name in "nms", "roi_align", "_roi_align_backward":
+    for name in "nms", "roi_align", "_roi_align_backward", "deform_conv2d", "_deform_conv2d_backward":
         _register("torchvision", name, True)
 
 

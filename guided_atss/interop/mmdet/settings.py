@@ -4,8 +4,10 @@ Each setting is translated, required to have its default, or named as harmless; 
 MMDetection's. Losses and assigners matter only to training, and stay as our config has them.
 """
 
+from itertools import compress
 from typing import Any, NamedTuple
 
+from ...modeling.backbone.resnet import STAGES
 from .config import Section, Unsupported
 
 Values = dict[str, Any]
@@ -100,7 +102,7 @@ def _padding(section: Section, divisor: str, fill: str) -> None:
 
 def _backbone(model: Section, proposing: bool) -> Values:
     resnet, neck = model.section("backbone"), model.section("neck")
-    resnet.kind("ResNet")
+    grouped = resnet.kind("ResNet", "ResNeXt") == "ResNeXt"
     norm, width = resnet.section("norm_cfg", {}), resnet.number("base_channels", 64)
     norm.kind("BN", "SyncBN", "BN2d")
     norm.require(eps=1e-5)
@@ -109,6 +111,9 @@ def _backbone(model: Section, proposing: bool) -> Values:
     network = {
         "depth": resnet.number("depth"),
         "width": width,
+        "groups": resnet.number("groups", 1) if grouped else 1,
+        "group_width": resnet.number("base_width", 4) if grouped else 4,
+        "deformable_stages": _deformable_stages(resnet),
         "stride_in_1x1": resnet.choice("style", "pytorch", "caffe") == "caffe",
         "norm": "fixed_stats" if norm.choice("requires_grad", True, False) else "frozen",
     }
@@ -133,9 +138,23 @@ def _backbone(model: Section, proposing: bool) -> Values:
     return _under("bottom_up", network) | pyramid
 
 
+def _deformable_stages(resnet: Section) -> list[str]:
+    if "dcn" not in resnet:
+        return []
+    layer, chosen = resnet.section("dcn"), resnet.get("stage_with_dcn", [False] * len(STAGES))
+    layer.kind("DCNv2")
+    layer.choice(layer.spelling("deform_groups", "deformable_groups"), 1)
+    layer.require(fallback_on_stride=False)
+    layer.finish()
+    if not (isinstance(chosen, list) and len(chosen) == len(STAGES) and all(type(one) is bool for one in chosen)):
+        raise resnet.refusal("stage_with_dcn")
+    return list(compress(STAGES, chosen))
+
+
 def _head(head: Section, kind: str) -> Values:
     guided = kind.startswith("GA")
     values = _under("anchor_generator", _anchors(head.section(("square_" if guided else "") + "anchor_generator")))
+    values["head.deformable"] = False
     values["coder.stds"] = _stds(head, "bbox_coder", [1, 1, 1, 1])
     head.require(feat_channels=head.number("in_channels"))
     if head.section("loss_cls", {"use_sigmoid": True}).get("use_sigmoid", True) is not True:

@@ -15,6 +15,7 @@ from ..assigners.max_iou import IoUAssigner
 from ..structures import GroundTruth, LossTerm
 from .guidance import Guidance
 from .head import Towers, logit, output_conv
+from .losses import bounded_iou_loss
 from .sampler import Sampler, count_per_image, sample_size
 
 MAX_LOG_SCALE = math.log(1e6)
@@ -189,16 +190,6 @@ class GuidedAnchoring(nn.Module):
         if self.shape is not None and guidance.shapes is not None:
             terms["loss_shape"] = self.shape.loss(guidance.shapes, base_anchors, gt, matches)
         return terms
-
-
-def bounded_iou_loss(boxes: Tensor, targets: Tensor, beta: float, eps: float = 1e-3) -> Tensor:
-    """Tychsen-Smith and Petersson (CVPR 2018). An anchor's centre is fixed, so its two terms only add a constant."""
-    size, target_size = sizes(boxes), sizes(targets)
-    shift = 2 * (centers(targets) - centers(boxes)).abs()
-    position = ((target_size - shift) / (target_size + shift + eps)).clamp(min=0)
-    extent = (target_size / (size + eps)).minimum(size / (target_size + eps))
-    bounds = torch.cat([position, extent], -1)
-    return F.smooth_l1_loss(bounds, torch.ones_like(bounds), beta=beta, reduction="none").sum(-1)
 
 
 def _paint_middles(boxes: Tensor, chosen: Tensor, ratio: float, level: Level) -> Tensor:

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from ...ops.group_norm import group_norm_relu
 from ...ops.pyramid import flatten_levels, level_shapes, split_levels
 from ..anchors import AnchorGenerator
+from ..deformable import DeformConv2d
 from ..structures import Predictions
 from .adaption import Adaption, hidden_std
 from .guidance import Guidance
@@ -37,6 +38,7 @@ class DenseHead(nn.Module):
         anchor_generator: read for the number of levels and of anchors per cell.
         depth: 3x3 convolutions in a tower.
         norm_groups: of GroupNorm in the towers; None for no norm.
+        deformable: the last convolution of a tower is deformable.
         shared_tower: classes and boxes use one tower, as in an RPN.
         kernel_size: of the output convolutions, 1 or 3.
         centerness: also predict centerness, from the box tower.
@@ -58,6 +60,7 @@ class DenseHead(nn.Module):
         channels: int = 256,
         depth: int = 4,
         norm_groups: int | None = None,
+        deformable: bool = False,
         shared_tower: bool = False,
         kernel_size: int = 3,
         centerness: bool = False,
@@ -70,8 +73,8 @@ class DenseHead(nn.Module):
         if kernel_size not in (1, 3):
             raise ValueError(f"kernel_size must be 1 or 3, not {kernel_size!r}")
         self.num_classes, self.kernel_size, self.per_cell = num_classes, kernel_size, anchor_generator.per_cell
-        self.cls_tower = _tower(channels, depth, norm_groups)
-        self.box_tower = None if shared_tower else _tower(channels, depth, norm_groups)
+        self.cls_tower = _tower(channels, depth, norm_groups, deformable)
+        self.box_tower = None if shared_tower else _tower(channels, depth, norm_groups, deformable)
         self.needs_shapes = adaption is not None
         self.cls_adaption = adaption
         self.box_adaption = None if shared_tower else copy.deepcopy(adaption)
@@ -133,14 +136,17 @@ def output_conv(in_channels: int, out_channels: int, kernel_size: int, bias: flo
     return conv
 
 
-def _tower(channels: int, depth: int, norm_groups: int | None) -> nn.Sequential:
+def _tower(channels: int, depth: int, norm_groups: int | None, deformable: bool) -> nn.Sequential:
     tower = nn.Sequential()
-    for _ in range(depth):
-        if norm_groups is None:
-            conv = Conv2d(channels, channels, 3, padding=1, activation=F.relu_)
-            nn.init.zeros_(conv.bias)
+    for layer in range(1, depth + 1):
+        after = {"activation": F.relu_} if norm_groups is None else {"norm": GroupNormReLU(norm_groups, channels)}
+        if deformable and layer == depth:  # as the ATSS authors have it: with a bias, and PyTorch's uniform weights
+            conv = DeformConv2d(channels, channels, **after)
+            nn.init.normal_(conv.offset.weight, std=0.01)
         else:
-            conv = Conv2d(channels, channels, 3, padding=1, bias=False, norm=GroupNormReLU(norm_groups, channels))
-        nn.init.normal_(conv.weight, std=hidden_std(channels) if norm_groups is None else 0.01)
+            conv = Conv2d(channels, channels, 3, padding=1, bias=norm_groups is None, **after)
+            nn.init.normal_(conv.weight, std=hidden_std(channels) if norm_groups is None else 0.01)
+        if conv.bias is not None:
+            nn.init.zeros_(conv.bias)
         tower.append(conv)
     return tower

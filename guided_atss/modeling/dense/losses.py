@@ -2,10 +2,11 @@
 
 from typing import Protocol
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...ops.boxes import giou
+from ...ops.boxes import centers, giou, sizes
 from ...ops.focal_loss import focal_loss
 from ..anchors import Anchors
 from .coders import Coder
@@ -72,3 +73,23 @@ class SmoothL1Loss:
 
     def __call__(self, deltas: Tensor, boxes: Tensor, anchors: Anchors, coder: Coder) -> Tensor:
         return F.smooth_l1_loss(deltas, coder.encode(boxes, anchors), beta=self.beta, reduction="none").sum(-1)
+
+
+class BoundedIoULoss:
+    """On decoded boxes: the loss of Guided Anchoring's shapes, for a baseline that has only that."""
+
+    def __init__(self, *, beta: float = 0.2) -> None:
+        self.beta = beta
+
+    def __call__(self, deltas: Tensor, boxes: Tensor, anchors: Anchors, coder: Coder) -> Tensor:
+        return bounded_iou_loss(coder.decode(deltas, anchors), boxes, self.beta)
+
+
+def bounded_iou_loss(boxes: Tensor, targets: Tensor, beta: float, eps: float = 1e-3) -> Tensor:
+    """Tychsen-Smith and Petersson (CVPR 2018). A guided anchor's centre is fixed, so there its terms are constant."""
+    size, target_size = sizes(boxes), sizes(targets)
+    shift = 2 * (centers(targets) - centers(boxes)).abs()
+    position = ((target_size - shift) / (target_size + shift + eps)).clamp(min=0)
+    extent = (target_size / (size + eps)).minimum(size / (target_size + eps))
+    bounds = torch.cat([position, extent], -1)
+    return F.smooth_l1_loss(bounds, torch.ones_like(bounds), beta=beta, reduction="none").sum(-1)

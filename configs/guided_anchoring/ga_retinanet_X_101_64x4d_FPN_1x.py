@@ -1,0 +1,6 @@
+"""GA-RetinaNet with ResNeXt-101 64x4d on COCO."""
+
+from ..common.variants import use_resnext
+from .ga_retinanet_R_50_FPN_1x import data, lr_multiplier, model, optimizer, train
+
+use_resnext(model, train, 64, 4)
