@@ -25,8 +25,9 @@ from ..utils.errors import UserError
 from .inputs import Input, to_device
 from .mapper import Mapper
 from .size_schedule import SizeSchedule
+from .views import Tiling, View
 
-Draw = tuple[int, list[int], float]  # a record's index, the seed of its augmentation, and the scale of its size
+Draw = tuple[int, View, list[int], float]  # a record's index, its view, the seed of its augmentation, and its share of size
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -47,8 +48,11 @@ class TrainLoader:
         workers: int,
         device: torch.device,
         sizes: SizeSchedule | None = None,
+        tiling: Tiling | None = None,
     ) -> None:
-        self.dataset = _SeededRecords(records, mapper)
+        tiling = tiling or Tiling()
+        self.dataset = _SeededRecords(records, mapper, tiling)
+        self.views = [(index, view) for index, record in enumerate(records) for view in tiling.views(record)]
         self.wide = [record["width"] > record["height"] for record in records]
         self.batch_size, self.seed, self.workers, self.device = batch_size, seed, workers, device
         self.sizes = sizes or SizeSchedule()
@@ -71,9 +75,10 @@ class TrainLoader:
     def _batches(self) -> Iterator[list[Draw]]:
         waiting: dict[bool, list] = {False: [], True: []}
         rank, step = comm.get_rank(), 0
-        for draw, index in enumerate(TrainingSampler(len(self.wide), seed=self.seed)):
+        for draw, position in enumerate(TrainingSampler(len(self.views), seed=self.seed)):
+            index, view = self.views[position]
             batch = waiting[self.wide[index]]
-            batch.append((index, [self.seed, rank, draw]))
+            batch.append((index, view, [self.seed, rank, draw]))
             if len(batch) == self.batch_size:
                 waiting[self.wide[index]] = []
                 yield [(*entry, self.sizes.scale_at(step)) for entry in batch]
@@ -81,17 +86,18 @@ class TrainLoader:
 
 
 class _SeededRecords(Dataset):
-    def __init__(self, records: list[dict], mapper: Mapper) -> None:
+    def __init__(self, records: list[dict], mapper: Mapper, tiling: Tiling) -> None:
         self.records, self.mapper = DatasetFromList(records, copy=False), mapper  # serialised, so workers share them
+        self.tiling = tiling
 
     def __getitem__(self, key: Draw) -> Input | UserError:
-        index, seed, scale = key
+        index, view, seed, scale = key
         full = self.mapper.preprocessor
         scaled = replace(full, size=round(full.size * scale), max_size=round(full.max_size * scale))
         mapper = self.mapper if scale == 1 else replace(self.mapper, preprocessor=scaled)
         np.random.seed(seed)  # Detectron2's augmentations draw from this generator
         try:
-            return mapper(self.records[index])
+            return mapper(self.tiling.cut(self.records[index], view, np.random.default_rng(seed), scale))
         except UserError as error:
             return error  # raised in a worker, it would gain a traceback
 

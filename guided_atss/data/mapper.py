@@ -11,6 +11,7 @@ from detectron2.data import transforms as T
 from detectron2.structures import BitMasks, Boxes, Instances, PolygonMasks
 
 from .inputs import Input, Preprocessor
+from .photo_cache import PhotoCache
 
 MIN_VISIBLE = 0.25  # an object cropped to less than this share of its area is neither object nor background
 
@@ -19,7 +20,8 @@ MIN_VISIBLE = 0.25  # an object cropped to less than this share of its area is n
 class Mapper:
     """The fields after ``preprocessor`` are those of ``DataSettings``; the defaults change nothing in an image.
 
-    An augmentation that resizes decides the input's size, in place of ``preprocessor``.
+    An augmentation that resizes decides the input's size, in place of ``preprocessor``. A record may be a view of its
+    photo, with a ``window`` and a ``scale``: see ``Tiling``.
     """
 
     preprocessor: Preprocessor
@@ -32,16 +34,18 @@ class Mapper:
     ignore_crowds: bool = False
     masks: bool = False
     max_proposals: int = 1000
+    cache: PhotoCache | None = None  # for windows
 
     def __call__(self, record: dict) -> Input:
-        photo = T.AugInput(self.preprocessor.read(record["file_name"]))
+        pixels, window = self._read(record)
+        photo = T.AugInput(pixels)
         transforms = T.AugmentationList(list(self.augmentations))(photo)
         height, width = photo.image.shape[:2]
         resized = any(isinstance(transform, T.ResizeTransform) for transform in transforms.transforms)
-        size = (height, width) if resized else self._drawn_size(height, width)
+        size = (height, width) if resized else self._drawn_size(height, width, record.get("scale"))
         crop, size = self._zoom(height, width, size)
         pixels = crop.apply_image(photo.image)
-        transforms = T.TransformList([transforms, crop, T.ResizeTransform(*pixels.shape[:2], *size)])
+        transforms = T.TransformList([window, transforms, crop, T.ResizeTransform(*pixels.shape[:2], *size)])
 
         item = self.preprocessor(pixels, size) | {key: record[key] for key in ("file_name", "image_id")}
         if self.color_jitter:
@@ -53,13 +57,26 @@ class Mapper:
             item |= self._targets(record["annotations"], transforms, size)
         return item
 
-    def _drawn_size(self, height: int, width: int) -> tuple[int, int]:
+    def _read(self, record: dict) -> tuple[np.ndarray, T.Transform]:
+        """The pixels, and the crop that has given them."""
+        if "window" not in record:
+            return self.preprocessor.read(record["file_name"]), T.NoOpTransform()
+        x0, y0, x1, y1 = record["window"]
+        crop = T.CropTransform(x0, y0, x1 - x0, y1 - y0)
+        if self.cache is None:
+            return crop.apply_image(self.preprocessor.read(record["file_name"])), crop
+        return self.cache.read(record, record["window"], self.preprocessor.read), crop
+
+    def _drawn_size(self, height: int, width: int, scale: float | None) -> tuple[int, int]:
         """Each whole number in the range is equally likely as the shorter side. The cap on the longer one stays."""
         preprocessor = self.preprocessor
         if self.size_range:
             least, most = (round(share * preprocessor.size) for share in self.size_range)
             preprocessor = replace(preprocessor, size=np.random.randint(least, most + 1))
-        return preprocessor.input_size(height, width)
+        if scale is None:
+            return preprocessor.input_size(height, width)
+        scale *= preprocessor.size / self.preprocessor.size
+        return max(1, round(height * scale)), max(1, round(width * scale))
 
     def _zoom(self, height: int, width: int, size: tuple[int, int]) -> tuple[T.Transform, tuple[int, int]]:
         """A crop and an input size. The input never exceeds the unzoomed one, so zooming costs no time or memory."""
@@ -78,14 +95,15 @@ class Mapper:
         boxes.clip(size)
         crowd = torch.tensor([bool(a.get("iscrowd")) for a in annotations], dtype=torch.bool)
         classes = torch.tensor([a["category_id"] for a in annotations], dtype=torch.int64)
-        sliver = boxes.area() < MIN_VISIBLE * whole_area
-        kept = boxes.nonempty() & ~crowd & ~sliver
+        ignored = torch.tensor([bool(a.get("ignored")) for a in annotations], dtype=torch.bool)
+        ignored |= boxes.area() < MIN_VISIBLE * whole_area
+        kept = boxes.nonempty() & ~crowd & ~ignored
 
         instances = Instances(size, gt_boxes=boxes[kept], gt_classes=classes[kept])
         if self.masks:
             objects = [a for a, keep in zip(annotations, kept.tolist(), strict=True) if keep]
             instances.gt_masks = _masks(objects, transforms, size)
-        return {"instances": instances, "crowd_boxes": boxes.tensor[sliver | (crowd & self.ignore_crowds)]}
+        return {"instances": instances, "crowd_boxes": boxes.tensor[ignored | (crowd & self.ignore_crowds)]}
 
 
 def _clip_to_crops(boxes: Boxes, transforms: T.TransformList) -> None:
