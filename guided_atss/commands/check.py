@@ -15,7 +15,7 @@ from ..utils.outputs import is_sealed, refuse_to_replace
 SHEET = Path("output/contact_sheet.jpg")
 
 
-def check(data: list[str], size: int, sheet: Path | None = None, as_json: bool = False) -> bool:
+def check(data: list[str], size: int, sheet: Path | None = None, as_json: bool = False, tile: int | None = None) -> bool:
     """Print the report and draw the contact sheet. True if nothing would stop training."""
     if sheet is not None and _inside(sheet, data):
         raise UserError(f"{sheet} is inside the data folder, where it would count as an image. Choose another --sheet.")
@@ -26,7 +26,7 @@ def check(data: list[str], size: int, sheet: Path | None = None, as_json: bool =
             problems = error.problems if isinstance(error, DataError) else [Problem(Kind.BAD_LABELS, str(error))]
             print(json.dumps(Report([], {}, problems).to_json()))
         raise
-    report = check_dataset(dataset, short_side=size, max_size=size * 4 // 3)
+    report = check_dataset(dataset, short_side=size, max_size=size * 4 // 3, tile=tile)
     print(json.dumps(report.to_json()) if as_json else report.summary())
     sheet = sheet or _default_sheet(data)
     refuse_to_replace(sheet, is_sealed)

@@ -5,18 +5,20 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import permutations
 
+import numpy as np
+
 from ..utils.text import table
 from .dataset import Dataset
 from .decoding import decode_all
 from .fingerprints import DIGEST, fingerprints, group_scenes
-from .images import resize_scale
 from .problems import Kind, Problem, describe, grouped, raise_errors
 from .sheet import contact_sheet
 from .splits import TRAINING, role
+from .views import FINEST_STRIDE, Tiling
 
 __all__ = ["Report", "check_dataset", "contact_sheet"]
 
-FINEST_STRIDE = 8  # A box thinner than this can fall between the anchor centres of every level.
+SMALL, AMPLE = 16, 32  # pixels of the input along an object's side: hard to detect, and enough
 MAX_EXAMPLES = 100
 
 
@@ -57,8 +59,9 @@ class Report:
         return "\n".join([table(["", *self.splits], rows), "", *(describe(self.problems) or ["No problems found."])])
 
 
-def check_dataset(dataset: Dataset, *, short_side: int, max_size: int, splits: Collection[str] | None = None) -> Report:
-    """Counts and checks ``splits`` (all by default) for training at this image size."""
+def check_dataset(dataset: Dataset, *, short_side: int, max_size: int, tile: int | None = None, splits: Collection[str] | None = None) -> Report:
+    """Counts and checks ``splits`` (all by default) for training at this image size, and on any tiles."""
+    tiling = Tiling(tile, short_side, max_size)
     empty_classes = _classes_without_boxes(dataset)
     dataset = dataset if splits is None else dataset.only(splits)
     decoded, faults = decode_all(record["file_name"] for records in dataset.splits.values() for record in records)
@@ -71,8 +74,9 @@ def check_dataset(dataset: Dataset, *, short_side: int, max_size: int, splits: C
         for record in records:
             if (image := record["file_name"]) in faults:
                 problems.append(Problem(Kind.BAD_IMAGE, faults[image], name, image))
-            for kind, message in _record_problems(record, dataset.classes, short_side, max_size):
+            for kind, message in _record_problems(record, dataset.classes, tiling):
                 problems.append(Problem(kind, f"{image}: {message}", name, image))
+        problems += (Problem(Kind.NEEDS_TILES, message, name) for message in _advice_on_tiles(records, tiling))
         if found and all(max(a["bbox"]) <= 2 for record in records for a in record["annotations"]):
             message = f"{records[0]['file_name']} and all others: the boxes are fractions of the image. Give pixels."
             problems.append(Problem(Kind.BAD_LABELS, message, name))
@@ -85,8 +89,24 @@ def check_dataset(dataset: Dataset, *, short_side: int, max_size: int, splits: C
     return Report(dataset.classes, counts, problems)
 
 
-def _record_problems(record: dict, classes: list[str], short_side: int, max_size: int) -> Iterator[tuple[Kind, str]]:
-    scale = resize_scale(record["height"], record["width"], short_side, max_size)
+def _advice_on_tiles(records: list[dict], tiling: Tiling) -> Iterator[str]:
+    """Where a quarter of the objects are small, and tiles would show them twice as large without enlarging a photo."""
+    scaled = zip(records, map(tiling.scale, records), strict=True)
+    objects = [(a["bbox"], scale) for record, scale in scaled for a in record["annotations"] if not a["iscrowd"]]
+    if not objects:
+        return
+    boxes, scales = map(np.array, zip(*objects, strict=True))
+    sides = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(1))
+    small = sides * scales < SMALL
+    if small.mean() < 0.25:
+        return
+    tile = max(tiling.size, 32 * round(tiling.size * np.quantile(sides, 0.25) / AMPLE / 32))
+    if tiling.size / tile >= 2 * np.median(scales[small]):
+        yield f"{small.mean():.0%} of the objects are under {SMALL} pixels once resized. Train with --tile {tile}."
+
+
+def _record_problems(record: dict, classes: list[str], tiling: Tiling) -> Iterator[tuple[Kind, str]]:
+    scale = tiling.scale(record)
     if min(record["height"], record["width"]) * scale < 1:
         yield Kind.BAD_IMAGE, f"{record['width']}x{record['height']} is under a pixel thin once resized. Cut it up."
     seen = set()

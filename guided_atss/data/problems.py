@@ -29,6 +29,7 @@ class Kind(Enum):
     LVIS = "warning", "LVIS's lists of absent and partly labelled classes are not used: scores are by COCO's rules"
     SKIPPED = "warning", "images skipped on request"
     CLASSES = "warning", "doubts about the classes"
+    NEEDS_TILES = "warning", "splits whose objects are too small to be seen in a whole photo"
     TOO_SMALL = "warning", "objects that may hold no anchor centre at this image size; a larger size helps"
     REPEATED = "warning", "boxes, counted once, that repeat another exactly"
     DUPLICATE = "warning", "images with a copy or a near-duplicate in another split"

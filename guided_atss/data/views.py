@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 import numpy as np
 
+from .images import resize_scale
 from .tiles import LARGE, Window, tile_shape
 
 FINEST_STRIDE = 8  # A box thinner than this can fall between the anchor centres of every level.
@@ -31,6 +32,12 @@ class Tiling:
         """Whether the photo is larger than a tile."""
         return self._shape(record) != (record["height"], record["width"])
 
+    def scale(self, record: dict) -> float:
+        """From the photo's pixels to the input's."""
+        if self.tile and self.cuts(record):
+            return self.size / self.tile
+        return resize_scale(record["height"], record["width"], self.size, self.max_size)
+
     def views(self, record: dict) -> list[View]:
         """An epoch's. They cover a crowded photo once, and of a sparse one its objects and a sample of the rest."""
         if not self.cuts(record):
@@ -55,7 +62,7 @@ class Tiling:
         corner = (point - rng.uniform(0, sides)).clip(0, photo - sides).round().astype(int)
         window = tuple(np.concatenate([corner, corner + sides]).tolist())
         inside = [a for a in record["annotations"] if _meets(a["bbox"], window)]
-        return record | {"window": window, "scale": self.size / self.tile, "annotations": inside}
+        return record | {"window": window, "scale": self.scale(record), "annotations": inside}
 
     def sample(self, record: dict) -> dict:
         """One view of a photo, the same at each call."""
@@ -64,7 +71,7 @@ class Tiling:
 
     def _whole(self, record: dict, tile: int, share: float) -> dict:
         """The objects that are left to the tiles are ignored where they show, and else are background."""
-        scale, annotations = share * self.max_size / max(record["height"], record["width"]), []
+        scale, annotations = share * resize_scale(record["height"], record["width"], self.size, self.max_size), []
         for annotation in record["annotations"]:
             x0, y0, x1, y1 = annotation["bbox"]
             if (side := max(x1 - x0, y1 - y0)) * scale >= FINEST_STRIDE:

@@ -127,7 +127,7 @@ def checked(dataset: Dataset, names: list[str], data: DataSettings, needs_propos
     """These splits alone, once every image and box in them is known to be usable."""
     if not comm.is_main_process():
         comm.synchronize()  # the main process fills the cache for the others
-    report = check_dataset(dataset, short_side=data.size, max_size=data.max_size, splits=names)
+    report = check_dataset(dataset, short_side=data.size, max_size=data.max_size, tile=data.tile, splits=names)
     if comm.is_main_process():
         comm.synchronize()
     dataset = dataset.only(names)
