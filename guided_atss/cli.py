@@ -23,7 +23,7 @@ Arguments = argparse.Namespace
 SKIP_HELP = "leave out the images that `guided-atss check` refuses, rather than stop"
 IMPORT_HELP = "run this module or file of yours first, and let checkpoints and YAML configs build its classes"
 DATA_HELP = "a folder of labelled images, or a data set registered with Detectron2; several are joined by class name"
-TILE_HELP = "also look at large photos in overlapping tiles, whose shorter side is this in the photo's pixels"
+TILE_HELP = "also look at tiles whose shorter side is this in the photo's pixels (default: as trained; 0 for none)"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -86,6 +86,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add = command("check", _check)
     add("data", nargs="+", help=DATA_HELP)
     add("--size", type=_size, default=512, metavar="PX", help="the shorter side that you will train at (default: 512)")
+    add("--tile", type=_tile, metavar="PX", help="the tiles that you will train on")
     add("--sheet", type=_path, metavar="FILE", help="gets a sample of the labels (default: output/contact_sheet.jpg)")
     add("--json", action="store_true", help="print only JSON")
 
@@ -95,6 +96,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add("--output", metavar="DIR", help="the run folder (default: output)")
     add("--epochs", type=float, metavar="N")
     add("--size", type=_size, metavar="PX", help="the shorter side; the cap on the longer keeps its proportion")
+    add("--tile", type=_tile, metavar="PX", help="train on tiles whose shorter side is this in the photo's pixels")
     add("--batch", type=int, metavar="N", help="images per step; learning rate and warm-up follow")
     add("--train-split", metavar="NAME")
     add("--val-split", metavar="NAME")
@@ -107,7 +109,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add("--data", required=True, action="append", help=DATA_HELP)
     add("--split", metavar="NAME", help="score all of it (default: val, else test, less what the model trained on)")
     add("--skip-bad-images", action="store_true", help=SKIP_HELP)
-    add("--tile", type=_size, metavar="PX", help=TILE_HELP)
+    add("--tile", type=_tile, metavar="PX", help=TILE_HELP)
     add("--proposals", metavar="DIR", help="for Fast R-CNN, the folder that `guided-atss proposals` wrote")
     add("--output", type=_path, metavar="DIR", help="also write the detections and a report here")
     add("--json", action="store_true", help="print only JSON")
@@ -119,7 +121,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add("--threshold", type=float, default=0.3, metavar="T", help="the lowest score to keep (default: 0.3)")
     add("--classes", nargs="+", metavar="NAME", help="report only these classes")
     add("--size", type=_size, metavar="PX", help="the shorter side to resize to (default: the model's own)")
-    add("--tile", type=_size, metavar="PX", help=TILE_HELP)
+    add("--tile", type=_tile, metavar="PX", help=TILE_HELP)
     add("--crops", action="store_true", help="also save each detection's part of the photo")
     add("--resume", action="store_true", help="pass over the files that an earlier run into DIR has finished")
     add("--show-anchors", action="store_true", help="also draw a guided model's locations and anchors")
@@ -164,6 +166,10 @@ def _size(text: str) -> int:
     return int(text)
 
 
+def _tile(text: str) -> int:
+    return 0 if text == "0" else _size(text)
+
+
 def _demo(args: Arguments) -> None:
     """Train, score and draw on generated scenes."""
     from .commands.demo import demo
@@ -191,7 +197,7 @@ def _check(args: Arguments) -> None:
     """Count a data set and find what is wrong with it."""
     from .commands.check import check
 
-    if not check(args.data, args.size, args.sheet, args.json):
+    if not check(args.data, args.size, args.sheet, args.json, args.tile):
         sys.exit(1)
 
 
@@ -204,6 +210,7 @@ def _train(args: Arguments) -> None:
         "data.source": args.data and (json.dumps(args.data) if args.data[1:] else args.data[0]),
         "train.output_dir": args.output,
         "data.size": args.size,
+        "data.tile": args.tile,
         "data.batch_size": args.batch,
         "data.train_split": args.train_split,
         "data.val_split": args.val_split,
@@ -225,7 +232,7 @@ def _eval(args: Arguments) -> None:
 
     model = load_model(args.checkpoint, args.overrides)
     data = _data(args, model.info)
-    data.proposals = args.proposals
+    data.proposals, data.tile = args.proposals, model.info.tile if args.tile is None else args.tile
     evaluate(
         model,
         data,

@@ -16,6 +16,7 @@ data = dict(
     max_zoom=1.4,
     color_jitter=0.2,
     ignore_crowds=True,
+    one_label=True,
 )
 optimizer = L(Muon)(
     params=L(parameter_groups)(backbone_lr_factor=0.2, decay_vectors=False, mark_hidden=True),

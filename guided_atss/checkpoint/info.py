@@ -26,6 +26,9 @@ class ModelInfo:
     only_proposes: bool = False
     needs_proposals: bool = False
     has_masks: bool = False
+    tile: int | None = None
+    one_label: bool = False
+    shared_classes: list[list[int]] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
         if not (is_list_of(self.classes, str) and is_list_of(self.category_ids, int, str)):
@@ -37,6 +40,10 @@ class ModelInfo:
                 raise UserError(f"{key} must be a whole number from 1 to {MAX_SIZE}.")
         if self.pixel_rule not in PIXEL_RULES:
             raise UserError(f"pixel_rule must be one of {', '.join(PIXEL_RULES)}.")
+        if not (self.tile is None or type(self.tile) is int):
+            raise UserError("tile must be a whole number, or null.")
+        if not (isinstance(self.shared_classes, list) and all(is_list_of(pair, int) for pair in self.shared_classes)):
+            raise UserError("shared_classes must be a list of pairs of class numbers.")
 
     @classmethod
     def of(cls, spec: Any) -> "ModelInfo":

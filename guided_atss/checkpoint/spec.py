@@ -37,6 +37,9 @@ class ModelSpec:
     max_size: int
     test_proposals: int = 1000  # how many stored proposals Fast R-CNN takes per image
     pixel_rule: str = FULL_RANGE  # how deep and four-band images are read; the default is for files that name none
+    tile: int | None = None  # it was trained on tiles of this shorter side, and so predicts in them
+    one_label: bool = False  # predictions give an object one class
+    shared_classes: list[list[int]] = field(default_factory=list)  # except for these pairs
     own_parts: Parts = field(default_factory=dict, compare=False, repr=False)  # of its config; never stored
 
     def __post_init__(self) -> None:
@@ -75,7 +78,8 @@ class ModelSpec:
             if "num_classes" in node:
                 node["num_classes"] = len(classes)
         sizes = data.size, data.max_size, data.test_proposals
-        return cls(plain, list(classes), list(category_ids), *sizes, pixel_rule=CONTENT, own_parts=own_parts)
+        options: dict[str, Any] = dict(pixel_rule=CONTENT, tile=data.tile or None, one_label=data.one_label)
+        return cls(plain, list(classes), list(category_ids), *sizes, **options, own_parts=own_parts)
 
     def stored(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "own_parts"}
@@ -124,8 +128,8 @@ class ModelSpec:
                     _widen_selector(stage.get("selector"), node[key], proposals=stage is not self.model)
 
     def overridden(self, overrides: Iterable[str]) -> "ModelSpec":
-        """With ``key=value`` changes under ``model``, or to the sizes and ``test_proposals`` under ``data``."""
-        data = {key: getattr(self, key) for key in ("size", "max_size", "test_proposals")}
+        """With ``key=value`` changes under ``model``, or to those of its settings that a config has under ``data``."""
+        data = {key: getattr(self, key) for key in ("size", "max_size", "test_proposals", "one_label")}
         cfg = as_config({"model": from_plain(self.model, self.parts, literal), "data": data})
         apply_overrides(cfg, overrides)
         model = _plain(cfg.model, lambda part: name_of(part) if callable(part) else part)

@@ -15,7 +15,9 @@ from ..utils.outputs import is_sealed, refuse_to_replace
 SHEET = Path("output/contact_sheet.jpg")
 
 
-def check(data: list[str], size: int, sheet: Path | None = None, as_json: bool = False, tile: int | None = None) -> bool:
+def check(
+    data: list[str], size: int, sheet: Path | None = None, as_json: bool = False, tile: int | None = None
+) -> bool:
     """Print the report and draw the contact sheet. True if nothing would stop training."""
     if sheet is not None and _inside(sheet, data):
         raise UserError(f"{sheet} is inside the data folder, where it would count as an image. Choose another --sheet.")

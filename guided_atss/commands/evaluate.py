@@ -118,6 +118,8 @@ def evaluate_config(cfg: DictConfig, overrides: Sequence[str] = ()) -> dict[str,
     weights, trained, conventions = read_weights(str(source))
     if trained and not (is_overridden(overrides, "data.size") or is_overridden(overrides, "data.max_size")):
         data.size, data.max_size = trained.spec.size, trained.spec.max_size
+    if trained and not is_overridden(overrides, "data.tile"):
+        data.tile = trained.spec.tile
     logger.info(f"Weights: {source}, at a size of {data.size}/{data.max_size}.")
     names = trained.spec if trained else open_dataset(data)
     spec = ModelSpec.of(cfg.model, data, names.classes, names.category_ids)

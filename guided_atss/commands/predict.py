@@ -81,6 +81,7 @@ class _Run:
             "checkpoint": [file_stamp(path) for path in predictor.checkpoints],
             "size or overrides": predictor.detector.settings,
             "tile": predictor.tile,
+            "data.one_label": predictor.info.one_label,
             "threshold": predictor.threshold,
             "classes": self.classes,
             "pictures": [pictures, show_anchors],

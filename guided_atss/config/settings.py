@@ -31,6 +31,7 @@ class DataSettings:
     max_size: int = _within(1333, 32, MAX_SIZE)  # the cap on the longer side
     size_schedule: list = field(default_factory=list)  # the share of ``size`` in each equal part of the run
     size_range: list = field(default_factory=list)  # two shares of ``size``, between which training draws each side
+    tile: int | None = _within(None, 0, MAX_SIZE)  # train on tiles of this shorter side; None follows the weights
     batch_size: int = _within(16, 1, 65536)  # images per optimizer step, over all processes
     workers: int | None = _within(None, 0, 256)  # loading processes per training process; None follows the cores
     augmentations: list = field(default_factory=list)  # Detectron2's, applied before resizing
@@ -42,6 +43,7 @@ class DataSettings:
     ignore_crowds: bool = False  # no background loss inside crowd boxes
     skip_bad_images: bool = False  # leave out what the check refuses, rather than stop
     masks: bool = False
+    one_label: bool = False  # predictions give an object one class, unless the training labels give it several
     proposals: str | None = None  # for Fast R-CNN, the folder that `guided-atss proposals` wrote
     train_proposals: int = _within(2000, 1)  # how many of them to use per image
     test_proposals: int = _within(1000, 1)

@@ -59,7 +59,9 @@ class Report:
         return "\n".join([table(["", *self.splits], rows), "", *(describe(self.problems) or ["No problems found."])])
 
 
-def check_dataset(dataset: Dataset, *, short_side: int, max_size: int, tile: int | None = None, splits: Collection[str] | None = None) -> Report:
+def check_dataset(
+    dataset: Dataset, *, short_side: int, max_size: int, tile: int | None = None, splits: Collection[str] | None = None
+) -> Report:
     """Counts and checks ``splits`` (all by default) for training at this image size, and on any tiles."""
     tiling = Tiling(tile, short_side, max_size)
     empty_classes = _classes_without_boxes(dataset)

@@ -7,7 +7,7 @@ from enum import Enum, auto
 import numpy as np
 
 from .images import resize_scale
-from .tiles import LARGE, Window, tile_shape
+from .tiles import LARGE, Window, tile_shape, tile_windows
 
 FINEST_STRIDE = 8  # A box thinner than this can fall between the anchor centres of every level.
 BACKGROUND_SHARE = 1 / 3  # tiles from anywhere in a photo, for each that is placed on an object
@@ -37,6 +37,12 @@ class Tiling:
         if self.tile and self.cuts(record):
             return self.size / self.tile
         return resize_scale(record["height"], record["width"], self.size, self.max_size)
+
+    def passes(self, record: dict) -> int:
+        """How many inputs predicting on the photo takes."""
+        if self.tile and self.cuts(record):
+            return 1 + len(tile_windows(record["height"], record["width"], self.tile, self.max_size / self.size))
+        return 1
 
     def views(self, record: dict) -> list[View]:
         """An epoch's. They cover a crowded photo once, and of a sparse one its objects and a sample of the rest."""

@@ -15,7 +15,7 @@ from torch import nn
 
 from ..config.zoo import dataset_names, loader_node
 from ..evaluation.coco import Evaluator
-from ..inference.base import Runner
+from ..inference.base import Runner, Wrapper
 from ..inference.runner import InferenceRunner
 from ..runtime.device import Runtime
 from ..utils.errors import UserError, as_user_error
@@ -109,6 +109,8 @@ def score_split(
     """For scoring without training: the scores by a config's ``dataloader`` or by ours, and the evaluator if ours."""
     if cfg is None or "dataloader" not in cfg:
         return runner.score(records, category_ids, output_dir)
+    while isinstance(runner, Wrapper):  # run_evaluator tiles by itself
+        runner = runner.runner
     assert isinstance(runner, InferenceRunner)
     spec = runner.spec
     match_channel_order(cfg, spec)

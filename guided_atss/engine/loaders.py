@@ -14,6 +14,7 @@ from ..data.flips import without_misleading_flips
 from ..data.inputs import Input
 from ..data.loader import TrainLoader, default_workers, read_batches
 from ..data.mapper import Mapper
+from ..data.photo_cache import PhotoCache
 from ..data.size_schedule import SizeSchedule
 from ..runtime.device import pick_device
 from ..utils.errors import UserError
@@ -37,6 +38,7 @@ def default_train_loader(setup: Setup) -> TrainLoader:
     augmentations = instantiate(data.augmentations)
     if not data.flip_sided_classes:
         augmentations = without_misleading_flips(augmentations, setup.data.classes)
+    large = list(filter(setup.tiling.cuts, setup.data.train))
     mapper = replace(
         plain_mapper(setup),
         augmentations=augmentations,
@@ -44,6 +46,7 @@ def default_train_loader(setup: Setup) -> TrainLoader:
         min_zoom=data.min_zoom,
         max_zoom=data.max_zoom,
         color_jitter=data.color_jitter,
+        cache=PhotoCache(large, comm.get_world_size()) if large else None,
     )
     return TrainLoader(
         setup.data.train,
@@ -53,6 +56,7 @@ def default_train_loader(setup: Setup) -> TrainLoader:
         workers=default_workers(device) if data.workers is None else data.workers,
         device=device,
         sizes=SizeSchedule.of(data.size_schedule, setup.plan.max_iter, data.size),
+        tiling=setup.tiling,
     )
 
 
@@ -72,12 +76,16 @@ class ValidationLoader:
     def __len__(self) -> int:
         return len(self.share)
 
+    @property
+    def catalog_share(self) -> Sequence[dict]:
+        """An evaluator that reads the catalog knows the images by its ids."""
+        if self.dataset_name not in DatasetCatalog:
+            return self.share
+        return [record | {"image_id": record["source_id"]} for record in self.share]
+
     def __iter__(self) -> Iterator[list[Input]]:
-        records = self.share
-        if self.dataset_name in DatasetCatalog:  # an evaluator that reads the catalog knows the images by its ids
-            records = [record | {"image_id": record["source_id"]} for record in records]
         mapper = Mapper(self.spec.preprocessor, max_proposals=self.spec.test_proposals)
-        return read_batches([[record] for record in records], mapper, pick_device(self.device))
+        return read_batches([[record] for record in self.catalog_share], mapper, pick_device(self.device))
 
 
 def endless(loader: Iterable[list[Input]]) -> Iterator[list[Input]]:

@@ -24,6 +24,7 @@ def recipe_of(trainer: "Trainer") -> dict[str, Any]:
         "peak rate": trainer.peak_lr,
         "batch": trainer.data_settings.batch_size,
         "image size": trainer.data_settings.size,
+        "tile": trainer.setup.spec.tile,
         "number of training images": len(trainer.data.train),
     }
 
@@ -33,7 +34,8 @@ def resume_from(trainer: "Trainer", path: Path) -> None:
     if checkpoint.spec.classes != trainer.data.classes:
         raise UserError(f"{path} has other classes than the data. Fine-tune it with train.init_checkpoint instead.")
     prepare_resume(trainer.model, checkpoint.spec, spec, str(path))
-    if trainer.data.follow(checkpoint.training, resume=True) or checkpoint.spec.pixel_rule != spec.pixel_rule:
+    replan = trainer.data.follow(checkpoint.training, resume=True) | trainer.setup.follow_tile(checkpoint.spec)
+    if replan or checkpoint.spec.pixel_rule != spec.pixel_rule:
         spec.pixel_rule = checkpoint.spec.pixel_rule
         trainer.plan_run()
     recipe = recipe_of(trainer)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from ..evaluation.coco import Evaluator
 from ..evaluation.report import EXAMPLES, optional_picture, plot_training, write_examples, write_report
+from ..inference.options import with_options
 from ..inference.runner import InferenceRunner
-from ..modeling import GuidedAnchoring
 from .run_folder import RunFolder
 from .scoring import Results, spread
 
@@ -23,8 +23,7 @@ def write_run_report(folder: RunFolder, runner: InferenceRunner, results: Result
             plot_training(folder.metrics, path)
         thresholds = write_report(evaluator, report)
         readable = [record for record in spread(evaluator.records, EXAMPLES) if os.path.isfile(record["file_name"])]
-        guided = any(isinstance(part, GuidedAnchoring) for part in runner.model.modules())
-        write_examples(runner.outputs(readable, guidance=guided), runner.spec.classes, report)
+        write_examples(with_options(runner).outputs(readable, runner.has_guidance), runner.spec.classes, report)
     folder.write_text(folder.scores.name, json.dumps(results, indent=1, default=str))
     return thresholds
 

@@ -9,7 +9,9 @@ from detectron2.evaluation import DatasetEvaluator, inference_context
 from detectron2.utils import comm
 
 from ..evaluation.coco import Evaluator
+from ..inference.options import with_options
 from ..inference.runner import InferenceRunner
+from ..utils.errors import UserError
 from .loaders import ValidationLoader, require_channel_order
 
 Results = dict[str, Any]  # scores by task, then by name
@@ -20,7 +22,14 @@ def run_evaluator(runner: InferenceRunner, loader: Iterable, evaluator: DatasetE
     require_channel_order(loader, runner.spec)
     evaluator.reset()
     if isinstance(loader, ValidationLoader) and type(evaluator) is Evaluator:  # it needs no pixels, so batches are free
-        for record, output in runner.outputs(loader.share, guidance=True):
+        for record, output in with_options(runner).outputs(loader.share, guidance=True):
+            evaluator.process([record], [output])
+    elif runner.spec.tile:
+        if not isinstance(loader, ValidationLoader):
+            raise UserError(
+                "A test loader of your own gives whole photos, and this model takes tiles. Set data.tile=0."
+            )
+        for record, output in with_options(runner).outputs(loader.catalog_share):
             evaluator.process([record], [output])
     else:
         with inference_context(runner.model):

@@ -12,6 +12,9 @@ from omegaconf import DictConfig, OmegaConf
 from ..checkpoint.spec import ModelSpec, takes_stored_proposals
 from ..config.settings import DataSettings, TrainSettings, read_settings
 from ..config.zoo import add_zoo_defaults, dataset_names, loader_node, refuse_replaced_settings, translate_zoo_settings
+from ..data.views import Tiling
+from ..evaluation.one_label import classes_that_share_boxes
+from ..inference.tiles import check_tile
 from ..utils.errors import UserError
 from .solver import ScheduleConfig
 from .training_data import TrainingData
@@ -43,6 +46,10 @@ class Setup:
         data = _load_data(cfg, data_settings)
         spec = ModelSpec.of(cfg.model, data_settings, data.classes, data.category_ids)
         spec.raise_detection_limit(data.train + data.val)
+        if spec.tile:
+            check_tile(spec.tile, spec.info)
+        if spec.one_label:
+            spec.shared_classes = classes_that_share_boxes(data.train)
         _copy_class_counts(spec.model, cfg.model)
         match_channel_order(cfg, spec)
         setup = _in_use[_key(cfg)] = cls(cfg, train_settings, data_settings, data, spec)
@@ -54,8 +61,26 @@ class Setup:
         return _in_use.get(_key(cfg)) or cls.load(cfg)
 
     @property
+    def tiling(self) -> Tiling:
+        return Tiling(self.spec.tile, self.spec.size, self.spec.max_size)
+
+    @property
+    def epoch_length(self) -> int:
+        """In images, or in tiles."""
+        return sum(map(len, map(self.tiling.views, self.data.train)))
+
+    @property
     def plan(self) -> ScheduleConfig:
-        return ScheduleConfig.of(self.train_settings, self.data_settings.batch_size, len(self.data.train))
+        return ScheduleConfig.of(self.train_settings, self.data_settings.batch_size, self.epoch_length)
+
+    def follow_tile(self, trained: ModelSpec) -> bool:
+        """Take the tile of the weights that a run starts from, unless the config states one. True for a change."""
+        if self.data_settings.tile is not None or trained.tile == self.spec.tile or "dataloader" in self.cfg:
+            return False
+        if trained.tile:
+            check_tile(trained.tile, self.spec.info)
+        self.spec.tile = trained.tile
+        return True
 
     def split(self, name: str) -> list[dict]:
         """The records of the validation split, or of another that training does not see."""

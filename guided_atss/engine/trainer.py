@@ -24,6 +24,7 @@ from ..config.zoo import loader_node
 from ..data.inputs import Input
 from ..data.loader import TrainLoader
 from ..evaluation.coco import Evaluator
+from ..inference.options import with_options
 from ..inference.runner import InferenceRunner
 from ..modeling.meta_arch.base import DetectorBase
 from ..runtime.acceleration import accelerate, choose_fast_paths
@@ -132,7 +133,7 @@ class Trainer(LazyConfigTrainer):
                 resume_from(self, folder.resume_point)
             elif source:
                 trained = load_pretrained(self.model, self.detector.spec, source)
-                if trained and self.data.follow(trained.training, resume=False):
+                if trained and self.data.follow(trained.training, resume=False) | self.setup.follow_tile(trained.spec):
                     self.plan_run()
                 if self._trainer.average is not None:
                     self._trainer.average.restart()
@@ -218,13 +219,13 @@ class Trainer(LazyConfigTrainer):
         loss, alone = None, comm.get_world_size() == 1
         with self.best_weights(), untuned(), stop_at_once() if alone else nullcontext():
             if isinstance(self.data_loader, TrainLoader):
-                sample = spread(self.data.val, VALIDATION_LOSS_IMAGES)
+                sample = list(map(self.setup.tiling.sample, spread(self.data.val, VALIDATION_LOSS_IMAGES)))
                 part = max(1, self.data_loader.batch_size // self.settings.accumulate)
                 loss = self.detector.loss(sample, plain_mapper(self.setup), part)
             self.last_results, self._evaluator = self._test()
             score = main_score(self.last_results)
             if score is None:
-                results, self._evaluator = self.detector.score(self.data.val)
+                results, self._evaluator = with_options(self.detector).score(self.data.val)
                 score = main_score(results)
         assert score is not None
         self.last_score = score
@@ -240,7 +241,7 @@ class Trainer(LazyConfigTrainer):
                 best.training["iteration"] + 1 == self.steps_done and best.training.get("score") == self.last_score[1]
             )
             self.best_results, evaluator = (self.last_results, self._evaluator) if is_last else self._test()
-            evaluator = evaluator or self.detector.score(self.data.val)[1]
+            evaluator = evaluator or with_options(self.detector).score(self.data.val)[1]
 
             def write() -> None:
                 self.thresholds = write_run_report(folder, self.detector, self.best_results, evaluator)
@@ -274,7 +275,7 @@ class Trainer(LazyConfigTrainer):
         return self.start_iter >= self.max_iter and self.folder.scores.exists() and not self.folder.last.exists()
 
     def plan_run(self) -> None:
-        """All that depends on ``setup.data`` and the spec's pixel rule, which a checkpoint may change."""
+        """All that depends on ``setup.data`` and the spec's pixel rule and tile, which a checkpoint may change."""
         self.data, self.plan = self.setup.data, self.setup.plan
         self.max_iter, self.peak_lr = self.plan.max_iter, solver.set_peak_lrs(self.optimizer)
         self.scheduler = self.build_lr_scheduler(self.cfg, self.optimizer)
@@ -286,7 +287,7 @@ class Trainer(LazyConfigTrainer):
         with as_user_error("Training does not run as configured"):
             self.data_loader = self._built_loader = self.build_train_loader(self.cfg)
             if isinstance(self.data_loader, TrainLoader):
-                self.detector.loss(self.data.train[:1], self.data_loader.dataset.mapper, 1)
+                self.detector.loss([self.setup.tiling.sample(self.data.train[0])], self.data_loader.dataset.mapper, 1)
         require_channel_order(self.data_loader, self.detector.spec)
 
     def _prepare_folder(self, fresh: bool, messages: list[logging.LogRecord]) -> None:
@@ -358,12 +359,13 @@ class Trainer(LazyConfigTrainer):
         return results, evaluator if isinstance(evaluator, Evaluator) else None
 
     def _summary(self) -> str:
-        batch, images = self.data_settings.batch_size, len(self.data.train)
+        batch, images = self.data_settings.batch_size, self.setup.epoch_length
+        tiles = f" tiles of {self.setup.spec.tile} pixels" if self.setup.spec.tile else ""
         warmup = f" after {self.plan.warmup_iters} warm-up steps" if self.plan.warmup_iters else ""
         source = " The config's dataloader.train gives the images." if loader_node(self.cfg, "train") else ""
         return (
             f"Training on {self.detector.runtime}: {self.max_iter} steps of {batch} images "
-            f"({self.max_iter * batch / images:.3g} epochs of {images}), "
+            f"({self.max_iter * batch / images:.3g} epochs of {images}{tiles}), "
             f"peak learning rate {self.peak_lr:.3g}{warmup}.{source}"
         )
 

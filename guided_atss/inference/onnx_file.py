@@ -70,10 +70,13 @@ class OnnxFile:
             raise UserError(f"{name}: damaged, or not written by `guided-atss export` ({fault}).") from None
 
     def overridden(self, overrides: Iterable[str]) -> "OnnxFile":
-        """With ``key=value`` changes to the sizes. All else is part of the graph."""
-        sizes = {}
+        """With ``key=value`` changes to the sizes and to ``one_label``. All else is part of the graph."""
+        sizes, info = {}, self.info
         for override in overrides:
             key, _, value = override.partition("=")
+            if key == "data.one_label" and value.lower() in ("true", "false"):
+                info = dataclasses.replace(info, one_label=value.lower() == "true")
+                continue
             if key not in ("data.size", "data.max_size"):
                 raise UserError(f"{key} cannot be changed in an ONNX file. Give the override to `guided-atss export`.")
             if not (value.isdecimal() and 32 <= int(value) <= MAX_SIZE):
@@ -81,7 +84,7 @@ class OnnxFile:
             sizes[key] = int(value)
         size = sizes.get("data.size", self.info.size)
         max_size = sizes.get("data.max_size", min(MAX_SIZE, round(self.info.max_size * size / self.info.size)))
-        return dataclasses.replace(self, info=dataclasses.replace(self.info, size=size, max_size=max_size))
+        return dataclasses.replace(self, info=dataclasses.replace(info, size=size, max_size=max_size))
 
 
 def _info_in(entries: Mapping[str, str], slots: int) -> ModelInfo:

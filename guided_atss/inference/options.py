@@ -5,7 +5,7 @@ from .tiles import TiledRunner
 
 
 def with_options(runner: Runner, *, tile: int | None = None) -> Runner:
-    """``runner`` itself where no option applies."""
-    if tile is not None:
+    """``runner`` itself where no option applies. ``tile`` is by default the model's own, and 0 for none."""
+    if tile := runner.info.tile if tile is None else tile:
         runner = TiledRunner(runner, tile)
     return runner

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from ..config.settings import FastPaths
+from ..evaluation.one_label import with_one_label
 from ..utils.errors import UserError, did_you_mean
 from .base import Input
 from .loading import load_model, open_runner
@@ -36,6 +37,7 @@ class Predictor:
         classes: report only the classes of these names.
         size: the shorter side to resize to, in place of the one that the model was trained at.
         tile: also look at a large photo in overlapping tiles, whose shorter side has this many of its pixels.
+            By default those that the model was trained on; 0 for none.
         overrides: changes to the checkpoint's settings, as a dict or as ``key=value`` texts.
         precision: "auto", "bfloat16", "float16" or "float32".
         proposals_from: for Fast R-CNN, the checkpoint of the network that proposes its boxes.
@@ -73,7 +75,8 @@ class Predictor:
         check_threshold(threshold)
         model = load_model(checkpoint, _as_texts(overrides) + ([] if size is None else [f"data.size={size}"]))
         self.info = model.info
-        self.classes, self.threshold, self.tile = self.info.classes, threshold, tile
+        self.classes, self.threshold = self.info.classes, threshold
+        self.tile = self.info.tile if tile is None else tile
         possible = self.info.output_classes
         self.reported_classes = possible if classes is None else _known_classes(classes, possible)
         self._is_reported = np.array([name in self.reported_classes for name in possible])
@@ -122,7 +125,10 @@ class Predictor:
         """``run``, in NumPy."""
         predictions = []
         for item, found in zip(inputs, self.runner.detect(inputs, guidance), strict=True):
-            kept = found[(found.scores >= self.threshold) & self._is_reported[found.classes]]
+            kept = found[found.scores >= self.threshold]
+            if self.info.one_label:
+                kept = with_one_label(kept, self.info.shared_classes)
+            kept = kept[self._is_reported[kept.classes]]
             predictions.append(Prediction(kept, item["picture"], self.info, found.cutoff >= self.threshold))
         return predictions
 

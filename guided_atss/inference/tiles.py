@@ -3,7 +3,6 @@
 A view is a tile or the whole photo, as x0, y0, x1, y1 in the photo's pixels. V views, D detections.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,21 +11,18 @@ import numpy as np
 
 from ..checkpoint.info import ModelInfo
 from ..config.settings import MAX_SIZE
+from ..data.tiles import LARGE, Window, tile_windows
 from ..evaluation.detections import Detections, pairwise_iou
 from ..utils.errors import UserError
 from .base import Input, Runner, Size, Wrapper
 from .streaming import MAX_BATCH
 
-OVERLAP = 0.25  # the least, as a share of a tile's shorter side. An object up to this size is whole in some tile.
-LARGE = 0.75  # of that side: the whole photo's pass reports only longer objects, since it sees the others badly
-EDGE = 0.02  # of that side: a box that comes this close to a seam is taken to be cut by it
+EDGE = 0.02  # of a tile's shorter side: a box that comes this close to a seam is taken to be cut by it
 SAME_OBJECT_IOU = 0.5
-MAX_ASPECT = 16 / 9
-MAX_TILES = 10_000
 
 
 class View(NamedTuple):
-    window: tuple[int, int, int, int]
+    window: Window
     found: Detections  # in the window's own pixels
 
 
@@ -52,7 +48,7 @@ class TiledRunner(Wrapper):
 
     def detect(self, inputs: Sequence[Input], guidance: bool = False) -> list[Detections]:
         if guidance:
-            raise UserError("Guided anchors are shown for a whole photo. Leave out --tile or --show-anchors.")
+            raise UserError("Guided anchors are shown for a whole photo. Give --tile 0, or leave out --show-anchors.")
         return [self._detect(item["photo"], item["size"]) for item in inputs]
 
     def _detect(self, photo: np.ndarray, size: Size | None) -> Detections:
@@ -67,17 +63,6 @@ class TiledRunner(Wrapper):
             rows, columns = (max(1, round(side * zoom)) for side in pieces[0].shape[:2])
             tiles += self.runner.detect([self.runner.prepare(piece, (rows, columns)) for piece in pieces])
         return merge_views(View((0, 0, width, height), found), list(map(View, windows, tiles)), self.tile)
-
-
-def tile_windows(height: int, width: int, tile: int, aspect: float) -> list[tuple[int, int, int, int]]:
-    """Evenly spread tiles of one size, which lie as the photo does. One, if it is enough."""
-    longer = round(tile * min(max(aspect, 1), MAX_ASPECT))
-    rows, columns = (tile, longer) if width >= height else (longer, tile)
-    rows, columns = min(rows, height), min(columns, width)
-    tops, lefts = _starts(height, rows, OVERLAP * tile), _starts(width, columns, OVERLAP * tile)
-    if len(tops) * len(lefts) > MAX_TILES:
-        raise UserError(f"A photo of {width}x{height} would have over {MAX_TILES:,} tiles. Give a larger --tile.")
-    return [(left, top, left + columns, top + rows) for top in tops for left in lefts]
 
 
 def merge_views(whole: View, tiles: Sequence[View], tile: int) -> Detections:
@@ -113,11 +98,6 @@ def merge_views(whole: View, tiles: Sequence[View], tile: int) -> Detections:
         merged.append(boxes[max(uncut, key=scores.__getitem__)] if uncut else around)
     merged_boxes, cutoff = np.array(merged, np.float32).reshape(-1, 4), max(view.found.cutoff for view in tiles)
     return Detections(merged_boxes, scores[leaders], classes[leaders], whole.found.image_size, cutoff)
-
-
-def _starts(length: int, side: int, overlap: float) -> list[int]:
-    steps = math.ceil((length - side) / (side - overlap)) if length > side else 0
-    return np.linspace(0, length - side, steps + 1).round().astype(int).tolist()
 
 
 def _cut_sides(boxes: np.ndarray, window: np.ndarray, photo: np.ndarray, margin: float) -> np.ndarray:

@@ -14,8 +14,9 @@ from tiny import ATSS, guided, tiny_model, tiny_spec
 from guided_atss import Predictor, UserError
 from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.cli import main
+from guided_atss.data.tiles import OVERLAP, tile_windows
 from guided_atss.evaluation.detections import Detections
-from guided_atss.inference.tiles import OVERLAP, View, check_tile, merge_views, tile_windows
+from guided_atss.inference.tiles import View, check_tile, merge_views
 
 TILE = 100
 
