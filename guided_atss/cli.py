@@ -18,6 +18,7 @@ from .utils.errors import UserError, exit_on_user_error
 if TYPE_CHECKING:
     from .checkpoint.info import ModelInfo
     from .config.settings import DataSettings
+    from .inference.predictor import Predictor
 
 Arguments = argparse.Namespace
 SKIP_HELP = "leave out the images that `guided-atss check` refuses, rather than stop"
@@ -118,15 +119,17 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add = command("predict", _predict, runs_model=True, onnx=True)
     add("inputs", nargs="+", metavar="INPUT", help="images, folders, videos and key=value overrides")
     add("--output", type=_path, required=True, metavar="DIR", help="gets predictions.json, counts.csv and pictures")
-    add("--threshold", type=float, default=0.3, metavar="T", help="the lowest score to keep (default: 0.3)")
-    add("--classes", nargs="+", metavar="NAME", help="report only these classes")
-    add("--size", type=_size, metavar="PX", help="the shorter side to resize to (default: the model's own)")
-    add("--tile", type=_tile, metavar="PX", help=TILE_HELP)
+    _add_predictor_options(add)
     add("--crops", action="store_true", help="also save each detection's part of the photo")
     add("--resume", action="store_true", help="pass over the files that an earlier run into DIR has finished")
     add("--show-anchors", action="store_true", help="also draw a guided model's locations and anchors")
     add("--no-pictures", action="store_true", help="draw nothing")
-    add("--proposals-from", type=_path, metavar="CHECKPOINT", help="for Fast R-CNN, the model that proposes its boxes")
+
+    add = command("label", _label, runs_model=True, onnx=True)
+    add("inputs", nargs="+", metavar="INPUT", help="images, folders and key=value overrides")
+    add("--output", type=_path, required=True, metavar="DIR", help="a new folder, which gets the images and labels")
+    add("--format", required=True, choices=["coco", "yolo", "voc"])
+    _add_predictor_options(add)
 
     add = command("proposals", _proposals, runs_model=True)
     add("--data", required=True, action="append", help=DATA_HELP)
@@ -151,6 +154,14 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add("--output", type=_path, required=True, metavar="FILE")
     add("overrides", nargs="*", metavar="key=value")
     return parser, commands.choices
+
+
+def _add_predictor_options(add: Callable[..., object]) -> None:
+    add("--threshold", type=float, default=0.3, metavar="T", help="the lowest score to keep (default: 0.3)")
+    add("--classes", nargs="+", metavar="NAME", help="report only these classes")
+    add("--size", type=_size, metavar="PX", help="the shorter side to resize to (default: the model's own)")
+    add("--tile", type=_tile, metavar="PX", help=TILE_HELP)
+    add("--proposals-from", type=_path, metavar="CHECKPOINT", help="for Fast R-CNN, the model that proposes its boxes")
 
 
 def _path(text: str) -> Path:
@@ -249,6 +260,19 @@ def _eval(args: Arguments) -> None:
 def _predict(args: Arguments) -> None:
     """Detect in images, folders and videos."""
     from .commands.predict import predict
+
+    wanted = dict(pictures=not args.no_pictures, show_anchors=args.show_anchors, crops=args.crops)
+    predict(*_predictor_and_paths(args), args.output, resume=args.resume, **wanted)
+
+
+def _label(args: Arguments) -> None:
+    """Write a model's detections as a data set, to correct and train on."""
+    from .commands.label import label
+
+    label(*_predictor_and_paths(args), args.output, args.format)
+
+
+def _predictor_and_paths(args: Arguments) -> tuple["Predictor", list[Path]]:
     from .inference.predictor import Predictor
 
     overrides = [text for text in args.inputs if re.match(r"\+?\w+\.[\w.]+=", text) and not os.path.lexists(text)]
@@ -256,8 +280,7 @@ def _predict(args: Arguments) -> None:
     shared = "device", "threshold", "classes", "size", "tile", "precision", "fast_paths", "runtime"
     options = {key: getattr(args, key) for key in shared}
     predictor = Predictor(args.checkpoint, overrides=overrides, proposals_from=args.proposals_from, **options)
-    wanted = dict(pictures=not args.no_pictures, show_anchors=args.show_anchors, crops=args.crops)
-    predict(predictor, paths, args.output, resume=args.resume, **wanted)
+    return predictor, paths
 
 
 def _proposals(args: Arguments) -> None:

@@ -38,7 +38,7 @@ class LabelledSet:
                         image_id=image_id,
                         category_id=ids[annotation["category_id"]],
                         bbox=[round(value, 2) for value in (x0, y0, x1 - x0, y1 - y0)],
-                        area=round(annotation.get("area", (x1 - x0) * (y1 - y0)), 2),
+                        area=round((x1 - x0) * (y1 - y0), 2),
                         segmentation=annotation.get("segmentation", []),
                         iscrowd=0,
                     )
@@ -52,9 +52,8 @@ class LabelledSet:
         )
         yield "annotations/instances_train.json", json.dumps(content)
 
-    def yolo(self, validation: Collection[str]) -> Files:
-        """Ultralytics needs a ``validation`` split, given by file names. Label Studio needs one flat folder."""
-        lists: dict[str, list[str]] = {"train": [], "val": []}
+    def yolo(self) -> Files:
+        """Lists give the splits, since Label Studio needs one flat folder."""
         for record in self.records:
             lines = []
             for annotation in record["annotations"]:
@@ -64,11 +63,15 @@ class LabelledSet:
                 fractions = (f"{value / side:.7f}" for value, side in zip(pixels, sides, strict=True))
                 lines.append(" ".join([str(annotation["category_id"]), *fractions]))
             yield f"labels/{_stem(record)}.txt", _text(lines)
-            lists["val" if record["file_name"] in validation else "train"].append(f"./images/{_name(record)}")
-        yield from ((f"{split}.txt", _text(lines)) for split, lines in lists.items())
+        yield from self.yolo_lists(validation=())
         yield "classes.txt", _text(self.classes)
         content = dict(train="train.txt", val="val.txt", names=dict(enumerate(self.classes)))
         yield "data.yaml", f"# {self.description}\n" + yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+
+    def yolo_lists(self, validation: Collection[str]) -> Files:
+        for split, held in ("train", False), ("val", True):
+            members = [record for record in self.records if (record["file_name"] in validation) == held]
+            yield f"{split}.txt", _text([f"./images/{_name(record)}" for record in members])
 
     def voc(self) -> Files:
         """Corners are edges with decimals, as CVAT writes them."""
