@@ -44,7 +44,7 @@ $(LOWEST)/.installed: environment.yml setup.cfg
 env: .conda/.installed
 
 .conda/.installed: .conda/.solved setup.cfg pyproject.toml
-	$(BIN)/python -m pip install --quiet --editable ".[openvino]"
+	$(BIN)/python -m pip install --quiet --editable ".[openvino,track]"
 	touch $@
 
 # CUDA builds of PyTorch bring Triton. Elsewhere the tests need it only to interpret the kernels.

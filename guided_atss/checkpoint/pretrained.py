@@ -11,7 +11,7 @@ from detectron2.checkpoint.c2_model_loading import align_and_update_state_dicts
 from detectron2.utils.file_io import PathManager
 from torch import Tensor, nn
 
-from ..modeling.roles import pretrained_prefix
+from ..modeling.roles import layer_prefixes, pretrained_prefix
 from ..utils.console import logger
 from ..utils.errors import UserError
 from ..utils.pickles import read_pickle

@@ -43,7 +43,7 @@ def read_by_supervision(kind):
         dataset = sv.DetectionDataset.from_yolo("set/images", "set/labels", "set/data.yaml")
     else:
         dataset = sv.DetectionDataset.from_pascal_voc("set/JPEGImages", "set/Annotations")
-    shift = kind == "voc"  # it takes 1 off every corner, whatever the file's convention
+    shift = np.array([1, 1, 0, 0]) * (kind == "voc")  # it counts every file from 1, also one with decimals
     return {
         Path(path).name: ([dataset.classes[index] for index in found.class_id], found.xyxy + shift)
         for path, found in dataset.annotations.items()
