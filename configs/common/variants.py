@@ -35,7 +35,7 @@ def use_light_guided_head(model):
     model.anchor_generator.update(strides=[8, 16, 32, 64], scales=[4.0], offset=0.5)
     model.head.update(depth=1, kernel_size=1, norm_groups=8, centerness=False, level_scales=False)
     model.guide.location.update(at_positives=True, loss_weight=0.1)
-    model.assigner.match_every_object = True
+    model.assigner.update(topk=15, match_every_object=True)
     model.criterion.class_loss = L(QualityFocalLoss)()
     model.selector.vote_threshold = 0.5
 
