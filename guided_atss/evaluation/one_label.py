@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from .detections import Detections, pairwise_iou
+from .detections import Detections
+from .overlaps import overlapping_pairs
 
 SAME_BOX_IOU = 0.7
 SHARING = 0.02  # of the rarer class's boxes: more than the odd slip of a labeller
-CHUNK = 256  # boxes that are compared with their neighbours at once
 
 
 def classes_that_share_boxes(records: Iterable[dict]) -> list[list[int]]:
@@ -41,12 +41,6 @@ def with_one_label(found: Detections, shared_classes: Iterable[Sequence[int]]) -
 
 
 def _coinciding(boxes: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """``(P, 2)`` indices of the pairs of two classes on one box. A sweep from the left keeps a large photo cheap."""
-    order, pairs = boxes[:, 0].argsort(), [np.empty((0, 2), int)]
-    boxes, classes = boxes[order], classes[order]
-    for start in range(0, len(boxes), CHUNK):
-        ours = slice(start, start + CHUNK)
-        near = slice(start, boxes[:, 0].searchsorted(boxes[ours, 2].max()))
-        same = (pairwise_iou(boxes[ours], boxes[near]) > SAME_BOX_IOU) & (classes[ours, None] != classes[near])
-        pairs.append(start + np.argwhere(np.triu(same, 1)))
-    return order[np.concatenate(pairs)]
+    """``(P, 2)`` indices of the pairs of two classes on one box."""
+    pairs = overlapping_pairs(boxes, SAME_BOX_IOU)
+    return pairs[classes[pairs[:, 0]] != classes[pairs[:, 1]]]

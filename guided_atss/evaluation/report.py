@@ -15,6 +15,7 @@ from ..utils.text import Cell, printable, table
 from .coco import Evaluator
 from .diagnosis import Diagnosis, OperatingPoint
 from .drawing import PANEL, Canvas, draw_detections, draw_guidance, labels_of, plot_text, save_jpeg, tile
+from .label_errors import Suspect, rank_suspects
 from .objects import Record, found_key
 from .plots import plot_confusion, plot_precision_recall, plot_training
 from .tables import write_csv
@@ -30,6 +31,8 @@ EXAMPLE_FILES = (*DETECTION_FILES, ANCHORS_FILE)
 REPORT_FILES = (
     "confusion_matrix.csv",
     "confusion_matrix.png",
+    "label_errors.csv",
+    "label_errors.jpg",
     "precision_recall.png",
     "thresholds.csv",
     "thresholds.txt",
@@ -37,8 +40,10 @@ REPORT_FILES = (
     *EXAMPLE_FILES,
 )
 WORST_IMAGES = 6
+DRAWN_SUSPECTS = 20
 MAX_PRINTED_CLASSES = 30
 COLUMNS = ("Class", "Objects", "Threshold", "Precision", "Recall", "F1")
+SUSPECT_COLUMNS = ("File", "Labelled as", "Detected as", "Confidence", "Score", "x0", "y0", "x1", "y1")
 GREEN, YELLOW, RED = (0.1, 0.9, 0.2), (1.0, 0.85, 0.0), (1.0, 0.15, 0.15)
 
 
@@ -58,6 +63,8 @@ def write_report(evaluator: Evaluator, output_dir: str | Path) -> str:
     pairs = [(names[row], names[column], matrix[row, column]) for row, column in np.argwhere(matrix)]
     _write_csv(folder / "confusion_matrix.csv", ("Labelled as", "Detected as", "Count"), pairs)
     _write_csv(folder / "thresholds.csv", COLUMNS, map(_row, classes, diagnosis.by_class))
+    suspects = rank_suspects(evaluator.records, evaluator.detections)
+    _write_csv(folder / "label_errors.csv", SUSPECT_COLUMNS, (_suspect_row(suspect, classes) for suspect in suspects))
     summary = _summary(diagnosis)
     (folder / "thresholds.txt").write_text(summary + "\n", encoding="utf-8")
 
@@ -67,6 +74,9 @@ def write_report(evaluator: Evaluator, output_dir: str | Path) -> str:
         plot_confusion(matrix, classes, diagnosis.threshold, path)
     with optional_picture(folder / "worst_images.png") as path:
         _draw_worst_images(diagnosis, path)
+    if suspects:
+        with optional_picture(folder / "label_errors.jpg") as path:
+            _draw_suspects(suspects[:DRAWN_SUSPECTS], classes, path)
     return summary
 
 
@@ -102,6 +112,14 @@ def _row(name: str, point: OperatingPoint) -> list[Cell]:
     objects, threshold, *scores = astuple(point)
     shown = None if threshold is None else f"{threshold:.2f}"
     return [name, objects, shown, *(score and round(score, 1) for score in scores)]
+
+
+def _suspect_row(suspect: Suspect, classes: Sequence[str]) -> list[Cell]:
+    """The box is the label's where there is one."""
+    label = suspect.label
+    name, box = (classes[label["category_id"]], label["bbox"]) if label else ("", suspect.box)
+    numbers = round(suspect.confidence, 3), round(suspect.score, 3), *(round(value, 1) for value in box)
+    return [suspect.record["file_name"], name, classes[suspect.detected], *numbers]
 
 
 def _summary(diagnosis: Diagnosis) -> str:
@@ -144,3 +162,24 @@ def _draw_worst_images(diagnosis: Diagnosis, path: Path) -> None:
             f"{len(found)} detections at score ≥ {diagnosis.threshold:.2f}, {wrong[index]} wrong (red)",
         ]
     Image.fromarray(tile(panels, captions, columns=4)).save(path)
+
+
+def _draw_suspects(suspects: Sequence[Suspect], classes: Sequence[str], path: Path) -> None:
+    """Each with its surroundings: the detection in red, a label that it contradicts in yellow, and others in green."""
+    panels, captions = [], []
+    for rank, suspect in enumerate(suspects, 1):
+        record, label, box = suspect.record, suspect.label, np.array(suspect.box)
+        photo, (width, height) = np.array([record["width"], record["height"]]), box[2:] - box[:2]
+        sides = np.minimum(np.array([3, 2]) * max(height, width / 1.5, 32) * 1.25, photo).astype(int)
+        x, y = ((box[:2] + box[2:] - sides) / 2).clip(0, photo - sides).astype(int)
+        canvas = Canvas(read_image(record["file_name"])[y : y + sides[1], x : x + sides[0]], PANEL)
+        others = np.reshape([a["bbox"] for a in record["annotations"] if a is not label], (-1, 4))
+        canvas.add_boxes(others - (x, y, x, y), [GREEN] * len(others))
+        if label:
+            canvas.add_boxes(np.array([label["bbox"]]) - (x, y, x, y), [YELLOW])
+        canvas.add_boxes(box[None] - (x, y, x, y), [RED], [f"{classes[suspect.detected]}?"])
+        panels.append(canvas.picture())
+        said = f"labelled {plot_text(classes[label['category_id']], 16)}" if label else "no label"
+        captions.append(f"{rank}. {plot_text(Path(record['file_name']).name, 28)}: {said}")
+    with path.open("wb") as file:
+        save_jpeg(tile(panels, captions, columns=4), file)

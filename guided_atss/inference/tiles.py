@@ -11,7 +11,7 @@ import numpy as np
 
 from ..checkpoint.info import ModelInfo
 from ..config.settings import MAX_SIZE
-from ..data.tiles import LARGE, Window, tile_windows
+from ..data.tiles import LARGE, OVERLAP, Window, tile_windows
 from ..evaluation.detections import Detections, pairwise_iou
 from ..utils.errors import UserError
 from .base import Input, Runner, Size, Wrapper
@@ -19,6 +19,7 @@ from .streaming import MAX_BATCH
 
 EDGE = 0.02  # of a tile's shorter side: a box that comes this close to a seam is taken to be cut by it
 SAME_OBJECT_IOU = 0.5
+WORTH_A_TILE = 0.3  # the score from which an object that seams cut gets a tile of its own
 
 
 class View(NamedTuple):
@@ -57,12 +58,36 @@ class TiledRunner(Wrapper):
         windows = tile_windows(height, width, self.tile, aspect=info.max_size / info.size)
         if len(windows) == 1:
             return found
-        zoom, tiles = info.size / self.tile, []
+        whole, tiles = View((0, 0, width, height), found), self._views(photo, windows)
+        merged = merge_views(whole, tiles, self.tile)
+        if further := windows_on_cut_objects(merged, windows, self.tile):
+            merged = merge_views(whole, tiles + self._views(photo, further), self.tile)
+        return merged
+
+    def _views(self, photo: np.ndarray, windows: Sequence[Window]) -> list[View]:
+        zoom, found = self.info.size / self.tile, []
         for start in range(0, len(windows), MAX_BATCH):
             pieces = [photo[y0:y1, x0:x1] for x0, y0, x1, y1 in windows[start : start + MAX_BATCH]]
             rows, columns = (max(1, round(side * zoom)) for side in pieces[0].shape[:2])
-            tiles += self.runner.detect([self.runner.prepare(piece, (rows, columns)) for piece in pieces])
-        return merge_views(View((0, 0, width, height), found), list(map(View, windows, tiles)), self.tile)
+            found += self.runner.detect([self.runner.prepare(piece, (rows, columns)) for piece in pieces])
+        return list(map(View, windows, found))
+
+
+def windows_on_cut_objects(found: Detections, windows: Sequence[Window], tile: int) -> list[Window]:
+    """A further tile on each object that would fit in one, but that no tile holds whole: pieces make a poor box.
+
+    The best objects come first, and they add at most half to the work.
+    """
+    photo, seen = np.array([0, 0, *found.image_size[::-1]]), np.array(windows)
+    sides, sizes = seen[0, 2:] - seen[0, :2], found.boxes[:, 2:] - found.boxes[:, :2]
+    fits = (sizes < sides - 2 * EDGE * tile).all(1) & (sizes.max(1) > (OVERLAP - 2 * EDGE) * tile)
+    further: list[Window] = []
+    for box in found.boxes[fits & (found.scores >= WORTH_A_TILE)]:
+        if 2 * len(further) < len(windows) and _cut_sides(box, seen, photo, EDGE * tile).any(1).all():
+            corner = ((box[:2] + box[2:] - sides) / 2).round().clip(0, photo[2:] - sides).astype(int)
+            further.append(tuple(np.concatenate([corner, corner + sides]).tolist()))
+            seen = np.vstack([seen, further[-1]])
+    return further
 
 
 def merge_views(whole: View, tiles: Sequence[View], tile: int) -> Detections:

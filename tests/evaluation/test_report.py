@@ -97,6 +97,7 @@ def test_a_picture_that_fails_costs_no_other_file(tmp_path, photo, caplog):
     write_examples(zip(records, outputs, strict=True), ["thing"], folder)
     lacking = set(REPORT_FILES) - {path.name for path in folder.iterdir()}
     assert lacking == {
+        "label_errors.jpg",
         "worst_images.png",
         "anchors.jpg",
         "detections_1.jpg",

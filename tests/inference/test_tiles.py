@@ -16,7 +16,7 @@ from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.cli import main
 from guided_atss.data.tiles import OVERLAP, tile_windows
 from guided_atss.evaluation.detections import Detections
-from guided_atss.inference.tiles import View, check_tile, merge_views
+from guided_atss.inference.tiles import View, check_tile, merge_views, windows_on_cut_objects
 
 TILE = 100
 
@@ -66,6 +66,15 @@ def test_objects_that_one_tile_tells_apart_stay_apart():
     )
     found = merge_views(whole, tiles, TILE)
     assert sorted(found.boxes.tolist()) == sorted(boxes.tolist())
+
+
+def test_an_object_that_every_tile_cuts_gets_a_tile_of_its_own():
+    windows = tile_windows(175, 250, TILE, 1)  # they start every 75 pixels
+    boxes = np.array(  # whole in a tile, cut, in the same new tile, too long, unsure
+        [[10, 10, 70, 70], [60, 60, 120, 120], [70, 50, 110, 110], [5, 5, 200, 40], [140, 60, 190, 120]], np.float32
+    )
+    found = Detections(boxes, np.array([0.9, 0.8, 0.7, 0.6, 0.1]), np.zeros(5, int), (175, 250))
+    assert windows_on_cut_objects(found, windows, TILE) == [(40, 40, 140, 140)]
 
 
 def test_predict_eval_and_the_predictor_tile_alike(scenes, tmp_path):
