@@ -24,6 +24,7 @@ Arguments = argparse.Namespace
 SKIP_HELP = "leave out the images that `guided-atss check` refuses, rather than stop"
 IMPORT_HELP = "run this module or file of yours first, and let checkpoints and YAML configs build its classes"
 DATA_HELP = "a folder of labelled images, or a data set registered with Detectron2; several are joined by class name"
+AUGMENT_HELP = "also look at each image mirrored and at other sizes, and merge the boxes: slower, a little better"
 TILE_HELP = "also look at tiles whose shorter side is this in the photo's pixels (default: as trained; 0 for none)"
 
 
@@ -111,6 +112,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add("--split", metavar="NAME", help="score all of it (default: val, else test, less what the model trained on)")
     add("--skip-bad-images", action="store_true", help=SKIP_HELP)
     add("--tile", type=_tile, metavar="PX", help=TILE_HELP)
+    add("--augment", action="store_true", help=AUGMENT_HELP)
     add("--proposals", metavar="DIR", help="for Fast R-CNN, the folder that `guided-atss proposals` wrote")
     add("--output", type=_path, metavar="DIR", help="also write the detections and a report here")
     add("--json", action="store_true", help="print only JSON")
@@ -161,6 +163,7 @@ def _add_predictor_options(add: Callable[..., object]) -> None:
     add("--classes", nargs="+", metavar="NAME", help="report only these classes")
     add("--size", type=_size, metavar="PX", help="the shorter side to resize to (default: the model's own)")
     add("--tile", type=_tile, metavar="PX", help=TILE_HELP)
+    add("--augment", action="store_true", help=AUGMENT_HELP)
     add("--proposals-from", type=_path, metavar="CHECKPOINT", help="for Fast R-CNN, the model that proposes its boxes")
 
 
@@ -252,6 +255,7 @@ def _eval(args: Arguments) -> None:
         fast_paths=args.fast_paths,
         runtime=args.runtime,
         tile=args.tile,
+        augment=args.augment,
         output_dir=args.output,
         as_json=args.json,
     )
@@ -277,7 +281,7 @@ def _predictor_and_paths(args: Arguments) -> tuple["Predictor", list[Path]]:
 
     overrides = [text for text in args.inputs if re.match(r"\+?\w+\.[\w.]+=", text) and not os.path.lexists(text)]
     paths = [_path(text) for text in args.inputs if text not in overrides]
-    shared = "device", "threshold", "classes", "size", "tile", "precision", "fast_paths", "runtime"
+    shared = "device", "threshold", "classes", "size", "tile", "augment", "precision", "fast_paths", "runtime"
     options = {key: getattr(args, key) for key in shared}
     predictor = Predictor(args.checkpoint, overrides=overrides, proposals_from=args.proposals_from, **options)
     return predictor, paths

@@ -7,15 +7,18 @@ Finished runs are kept and unfinished ones resumed, so the same command can be g
 import argparse
 import hashlib
 import json
+import shutil
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml
 from omegaconf import DictConfig
+from study_claims import HEADER, Claim
+from study_readme import write_section
 from study_recipes import RECIPES, scale_geometry, with_recipe
 from study_runs import find_run, is_study_file
-from study_table import Results, write_table
+from study_table import Results, markdown, write_table
 
 from guided_atss import UserError, load_config
 from guided_atss.checkpoint.file import Checkpoint
@@ -25,6 +28,7 @@ from guided_atss.commands.train import train
 from guided_atss.config.overrides import apply_overrides, literal
 from guided_atss.config.settings import DataSettings, read_settings
 from guided_atss.engine.run_folder import RunFolder
+from guided_atss.utils.allocator import keep_freed_memory
 from guided_atss.utils.console import logger, show_messages
 from guided_atss.utils.errors import did_you_mean, exit_on_user_error
 from guided_atss.utils.outputs import OutputFolder
@@ -51,21 +55,45 @@ class Study:
             content = yaml.safe_load(path.read_bytes())
             self.content = {"title": str(content["title"]), "metrics": list(content["metrics"])} | content
             self.rows = {row["name"]: Row(**row) for row in content["rows"]}
+            self.claims = [Claim(**claim) for claim in content.get("claims", [])]
         except (yaml.YAMLError, KeyError, TypeError) as error:
             raise UserError(f"{path}: needs a title, metrics and rows, as in projects/README.md ({error}).") from None
+        named = [name for claim in self.claims for name in (claim.row, claim.over)]
+        named += [name for row in self.rows.values() for name in (row.proposals_from, row.weights_from) if name]
+        for name in (name for name in named if name not in self.rows):
+            raise UserError(f"{path}: has no row '{name}'.{did_you_mean(str(name), self.rows)}")
+        for recipe in {row.recipe for row in self.rows.values()} - {None, *RECIPES}:
+            raise UserError(f"{path}: there is no recipe '{recipe}'. Choose from {', '.join(RECIPES)}.")
+        self.readme = path.resolve().parents[1] / "README.md"
 
-    def run(self) -> None:
-        """Seed by seed, so that a whole table stands early."""
-        for seed in self.args.seeds:
-            for row in self.rows.values():
-                if self.args.only is None or row.name in self.args.only:
-                    self._scored(row, seed)
+    def run(self, seed: int) -> None:
+        for row in self.rows.values():
+            if self.args.only is None or row.name in self.args.only:
+                self._scored(row, seed)
+
+    def results(self) -> Results:
         results: Results = {}
         for name, row in self.rows.items():
             files = [self._scores_file(row, seed) for seed in self.args.seeds]
             results[name] = [json.loads(file.read_text()) for file in files if file.exists()]
+        return results
+
+    def tabulate(self) -> str:
+        """With --readme, a table that has all its rows also takes the place of the README's."""
+        results, name, title = self.results(), self.path.stem, self.content["title"]
         with OutputFolder(self.args.output, is_study_file) as output, output.writing() as scratch:
-            print(write_table(self.content, results, scratch / self.path.stem))
+            table = write_table(self.content, results, scratch / name)
+        if self.args.readme and all(results.values()):
+            shutil.copyfile(self.args.output / f"{name}.png", self.readme.with_name(f"{name}.png"))
+            write_section(self.readme, name, f"### {title}\n\n{method(self.args)}\n\n{table}\n\n![{title}]({name}.png)")
+        return f"{title}\n{table}"
+
+    def judged_claims(self) -> list[list[str]]:
+        results = self.results()
+        return [claim.judged(self.content, results) for claim in self.claims]
+
+    def runs(self) -> set[Path]:
+        return {self._folder(row, seed).path for row in self.rows.values() for seed in self.args.seeds}
 
     def config(self, row: Row, seed: int) -> DictConfig:
         local = self.path.parent / row.config
@@ -138,6 +166,23 @@ def _digest(changes: list[str]) -> str:
     return "-" + hashlib.sha256("\n".join(changes).encode()).hexdigest()[:8] if changes else ""
 
 
+def method(args: argparse.Namespace) -> str:
+    """One sentence on how the runs were made."""
+    options = [f"--{name} {value:g}" for name in ("size", "epochs") if (value := getattr(args, name))] + args.overrides
+    changes = f", with `{' '.join(options)}`" if options else ""
+    return f"On `{Path(args.data).name}`, under the [{args.recipe} recipe](../README.md#recipes){changes}."
+
+
+def write_claims(studies: list[Study], args: argparse.Namespace) -> None:
+    """A table for each project, of the claims of its given studies."""
+    for readme in dict.fromkeys(study.readme for study in studies):
+        if lines := [line for study in studies if study.readme == readme for line in study.judged_claims()]:
+            table = markdown([HEADER, *lines])
+            print(f"{table}\n")
+            if args.readme:
+                write_section(readme, "claims", f"{method(args)}\n\n{table}")
+
+
 def claim_output(args: argparse.Namespace, tables: list[str]) -> None:
     """One folder holds one data set and one recipe, so that its tables compare.
 
@@ -168,6 +213,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--recipe", choices=RECIPES, help="default: that of the output folder's runs, or else scaled")
     parser.add_argument("--paper-recipe", dest="recipe", action="store_const", const="own", help="as --recipe own")
     parser.add_argument("--only", nargs="*", metavar="ROW", help="run these rows alone; with none, just tabulate")
+    parser.add_argument("--readme", action="store_true", help="also write tables and claims in each project's README")
     args = parser.parse_intermixed_args(argv)
     args.overrides = [text for text in args.inputs if "=" in text and not Path(text).is_file()]
     studies = [Study(Path(text), args) for text in args.inputs if text not in args.overrides]
@@ -175,11 +221,19 @@ def main(argv: list[str] | None = None) -> None:
     for name in set(args.only or ()) - set(names):
         raise UserError(f"No study has a row '{name}'.{did_you_mean(name, names)}")
     claim_output(args, [study.path.stem for study in studies])
-    for study in studies:
-        study.run()
+    runs = set().union(*(study.runs() for study in studies))
+    logger.info(f"Distinct runs: {len(runs)}, of which {sum(RunFolder(run).scores.exists() for run in runs)} are done.")
+    for seed in args.seeds:  # seed by seed, so that every table stands early
+        for study in studies:
+            study.run(seed)
+            table = study.tabulate()
+            if seed == args.seeds[-1]:
+                print(f"{table}\n")
+    write_claims(studies, args)
 
 
 if __name__ == "__main__":
+    keep_freed_memory()
     show_messages()
     with exit_on_user_error():
         main()

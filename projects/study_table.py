@@ -18,21 +18,31 @@ def write_table(study: dict[str, Any], results: Results, stem: Path) -> str:
     header = ["", *(metric.partition("/")[2].replace("_", " ") for metric in metrics), "Seeds"]
     source = f"Published: {study.get('published', 'COCO')}"
     lines = [header + [source] * bool(published)]
-    lines.append(["---", *["---:"] * (len(lines[0]) - 1)])
     for name, runs in results.items():
-        cells = [_spread(_values(runs, metric)) if runs else "not run" for metric in metrics]
+        cells = [_spread(values_of(runs, metric)) if runs else "not run" for metric in metrics]
         lines.append([name, *cells, str(len(runs))] + [str(published.get(name, ""))] * bool(published))
-    table = "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
+    table = markdown(lines)
     Path(f"{stem}.md").write_text(f"### {study['title']}\n\n{table}\n", encoding="utf-8")
 
-    panels = {f"Ours: {header[1]}": {name: _values(runs, metrics[0]) for name, runs in results.items()}}
+    panels = {f"Ours: {header[1]}": {name: values_of(runs, metrics[0]) for name, runs in results.items()}}
     if published:
         panels[source] = {name: [value] for name, value in published.items()}
-    _plot(study["title"], list(results), panels).savefig(f"{stem}.png", dpi=90)
+    if "against" in study:
+        figure = _plot_against(study["title"], results, study["against"], metrics[0])
+    else:
+        figure = _plot(study["title"], list(results), panels)
+    figure.savefig(f"{stem}.png", dpi=90)
     return table
 
 
-def _values(runs: list[dict[str, dict]], metric: str) -> list[float]:
+def markdown(lines: list[list[str]]) -> str:
+    """A table whose first line is its header."""
+    header, *body = lines
+    lines = [header, ["---", *["---:"] * (len(header) - 1)], *body]
+    return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
+
+
+def values_of(runs: list[dict[str, dict]], metric: str) -> list[float]:
     task, _, name = metric.partition("/")
     return [value for scores in runs if (value := scores.get(task, {}).get(name)) is not None]
 
@@ -57,4 +67,17 @@ def _plot(title: str, names: list[str], panels: dict[str, dict[str, list[float]]
         axes.set_yticks(range(len(names)), [plot_text(name, 44) for name in names])
         axes.margins(x=0.15)
         axes.grid(alpha=0.3)
+    return figure
+
+
+def _plot_against(title: str, results: Results, x: str, y: str) -> Figure:
+    """One metric against another, with a colour per row."""
+    figure = Figure(figsize=(7, 3.5), layout="constrained")
+    axes = figure.subplots()
+    for name, runs in results.items():
+        if len(values_of(runs, x)) == len(values_of(runs, y)):
+            axes.plot(values_of(runs, x), values_of(runs, y), "o", label=plot_text(name, 44))
+    axes.set(title=plot_text(title, 90), xlabel=plot_text(x, 50), ylabel=plot_text(y, 50))
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right center")
     return figure

@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from ..config.passes import read_passes
 from ..config.settings import MAX_SIZE
 from ..data.images import input_size
 from ..data.pixel_rules import FULL_RANGE, PIXEL_RULES
@@ -29,6 +30,7 @@ class ModelInfo:
     tile: int | None = None
     one_label: bool = False
     shared_classes: list[list[int]] = dataclasses.field(default_factory=list)
+    test_passes: list[dict] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
         if not (is_list_of(self.classes, str) and is_list_of(self.category_ids, int, str)):
@@ -38,6 +40,7 @@ class ModelInfo:
         for key in "size", "max_size":
             if not (type(value := getattr(self, key)) is int and 1 <= value <= MAX_SIZE):
                 raise UserError(f"{key} must be a whole number from 1 to {MAX_SIZE}.")
+        read_passes(self.test_passes)
         if self.pixel_rule not in PIXEL_RULES:
             raise UserError(f"pixel_rule must be one of {', '.join(PIXEL_RULES)}.")
         if not (self.tile is None or type(self.tile) is int):

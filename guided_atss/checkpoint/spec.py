@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from detectron2.data.transforms import RandomFlip
 from omegaconf import DictConfig, OmegaConf, SCMode
 from torch import nn
 
 from ..config.allowlist import Parts, model_parts, name_of
 from ..config.nodes import TARGET, as_config, build, from_plain, to_plain
 from ..config.overrides import apply_overrides, literal, target_of
+from ..config.passes import DEFAULT_PASSES, unflipped
 from ..config.settings import DataSettings, read_settings
 from ..config.upgrade import upgrade_model
 from ..data.inputs import Preprocessor
@@ -40,6 +42,7 @@ class ModelSpec:
     tile: int | None = None  # it was trained on tiles of this shorter side, and so predicts in them
     one_label: bool = False  # predictions give an object one class
     shared_classes: list[list[int]] = field(default_factory=list)  # except for these pairs
+    test_passes: list[dict] = field(default_factory=list)  # of --augment; with none, the default ones
     own_parts: Parts = field(default_factory=dict, compare=False, repr=False)  # of its config; never stored
 
     def __post_init__(self) -> None:
@@ -79,7 +82,8 @@ class ModelSpec:
                 node["num_classes"] = len(classes)
         sizes = data.size, data.max_size, data.test_proposals
         options: dict[str, Any] = dict(pixel_rule=CONTENT, tile=data.tile or None, one_label=data.one_label)
-        return cls(plain, list(classes), list(category_ids), *sizes, **options, own_parts=own_parts)
+        passes = data.test_passes or ([] if any(map(_mirrors, data.augmentations)) else unflipped(DEFAULT_PASSES))
+        return cls(plain, list(classes), list(category_ids), *sizes, **options, test_passes=passes, own_parts=own_parts)
 
     def stored(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "own_parts"}
@@ -129,7 +133,7 @@ class ModelSpec:
 
     def overridden(self, overrides: Iterable[str]) -> "ModelSpec":
         """With ``key=value`` changes under ``model``, or to those of its settings that a config has under ``data``."""
-        data = {key: getattr(self, key) for key in ("size", "max_size", "test_proposals", "one_label")}
+        data = {key: getattr(self, key) for key in ("size", "max_size", "test_proposals", "test_passes", "one_label")}
         cfg = as_config({"model": from_plain(self.model, self.parts, literal), "data": data})
         apply_overrides(cfg, overrides)
         model = _plain(cfg.model, lambda part: name_of(part) if callable(part) else part)
@@ -150,6 +154,12 @@ class ModelSpec:
 def takes_stored_proposals(model: Mapping) -> bool:
     """Fast R-CNN: two stages, less the first."""
     return model.get("proposal_generator", {}) is None
+
+
+def _mirrors(augmentation: Any) -> bool:
+    """Whether this node of ``data.augmentations`` flips left and right."""
+    is_flip = isinstance(augmentation, Mapping) and target_of(augmentation) is RandomFlip
+    return is_flip and augmentation.get("horizontal", True)
 
 
 def _widen_selector(selector: dict | None, detections: int, proposals: bool) -> None:

@@ -43,12 +43,14 @@ def evaluate(
     fast_paths: FastPaths = "auto",
     runtime: str = "auto",
     tile: int | None = None,
+    augment: bool = False,
     output_dir: Path | None = None,
     as_json: bool = False,
     cfg: DictConfig | None = None,
 ) -> dict[str, dict]:
     """Score ``data.val_split`` and print the result. With ``output_dir``, also write the detections and a report.
 
+    A split with no labels, such as COCO's test-dev, gets only the detections.
     The ``dataloader`` of a ``cfg`` gives the loader and the evaluator.
     """
     info, dataset = model.info, open_dataset(data)
@@ -57,11 +59,15 @@ def evaluate(
     dataset = checked(dataset, [name], data, info.needs_proposals).with_classes(info.classes)
     asked = data.val_split is not None or (dataset.registered and role(name) in SCORING)
     training = model.training if isinstance(model, Checkpoint) else {}
-    records = without_repeats(_to_score(dataset, name, training, asked))
+    records = dataset.split(name)
+    if labelled := any(record["annotations"] for record in records):
+        records = without_repeats(_to_score(dataset, name, training, asked))
+    elif output_dir is None:
+        raise UserError(f"'{name}' has no labelled object to score. Give --output DIR to get its detections.")
     if isinstance(model, Checkpoint):
         model.spec.raise_detection_limit(records)
     runner = open_runner(model, device, precision, fast_paths, runtime)
-    detector = with_options(runner, tile=tile)
+    detector = with_options(runner, tile=tile, augment=augment)
     logger.info(f"Scoring the split '{name}' on {runner.runtime}.")
     with ExitStack() as stack:
         folder = ReportFolder(output_dir) if output_dir and comm.is_main_process() else None
@@ -71,10 +77,14 @@ def evaluate(
             if folder:
                 folder.remove(EVAL_FILES)  # they describe other detections
         thresholds = ""
-        if folder and evaluator:
+        if folder and evaluator and labelled:
             with folder.writing() as scratch:
                 thresholds = write_report(evaluator, scratch)
-    if comm.is_main_process():
+    if not labelled:
+        logger.info(
+            f"'{name}' has no labelled object to score. Its detections, under its own ids, are in {output_dir}."
+        )
+    if comm.is_main_process() and (labelled or as_json):
         print(json.dumps(results) if as_json else "\n\n".join(filter(None, [format_results(results), thresholds])))
     return results
 

@@ -82,6 +82,7 @@ class _Run:
             "size or overrides": predictor.detector.settings,
             "tile": predictor.tile,
             "data.one_label": predictor.info.one_label,
+            "augment": predictor.info.test_passes if predictor.augment else None,
             "threshold": predictor.threshold,
             "classes": self.classes,
             "pictures": [pictures, show_anchors],

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_type_hints
 from omegaconf import DictConfig, OmegaConf
 
 from ..utils.errors import UserError, did_you_mean
+from .passes import read_passes
 
 MAX_SIZE = 16384  # pixels along a side of the model's input
 FAST_PATHS = "graphs", "adaption", "group_norm", "nms"  # in the order of their trial: graphs change what launches cost
@@ -47,6 +48,7 @@ class DataSettings:
     proposals: str | None = None  # for Fast R-CNN, the folder that `guided-atss proposals` wrote
     train_proposals: int = _within(2000, 1)  # how many of them to use per image
     test_proposals: int = _within(1000, 1)
+    test_passes: list = field(default_factory=list)  # those of --augment, which a checkpoint remembers
 
     @property
     def sources(self) -> list[str]:
@@ -55,6 +57,7 @@ class DataSettings:
     def __post_init__(self) -> None:
         if not all(type(share) in (int, float) and 0 < share <= 1 for share in self.size_schedule):
             raise UserError(f"data.size_schedule is {self.size_schedule}. Give shares above 0 and up to 1, as [0.5,1].")
+        read_passes(self.test_passes)
         shares = self.size_range
         numbers = len(shares) == 2 and all(type(share) in (int, float) for share in shares)
         if shares and not (numbers and 0.05 <= shares[0] <= shares[1] <= 4):

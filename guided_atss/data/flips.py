@@ -4,8 +4,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from detectron2.data import transforms as T
-
 from ..utils.console import logger
 from ..utils.text import printable
 
@@ -33,6 +31,8 @@ def sided_class(classes: Sequence[str], direction: str) -> str | None:
 
 
 def without_misleading_flips(augmentations: Sequence[Any], classes: Sequence[str]) -> list[Any]:
+    from detectron2.data import transforms as T  # not at the top: an ONNX file's passes need no PyTorch
+
     kept = []
     for augmentation in augmentations:
         name = None

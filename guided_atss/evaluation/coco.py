@@ -19,6 +19,7 @@ from .detections import Detections, Row
 from .objects import Record, area_of, objects_of
 from .recall import Scores, count_guidance, count_proposals, guidance_scores, proposal_scores
 from .tables import format_results
+from .voc import voc_scores
 
 __all__ = ["Evaluator", "format_results", "result_rows"]
 
@@ -39,7 +40,8 @@ class Evaluator(DatasetEvaluator):
 
     Args:
         records: Detectron2 dataset dicts with XYXY boxes, a unique ``image_id`` and optionally the user's own
-            ``source_id``. Their ``category_id`` is an index into ``classes``.
+            ``source_id``. Their ``category_id`` is an index into ``classes``. If all have ``voc``, they also get that
+            benchmark's scores.
         max_detections: how many detections of a class count in one image.
         category_ids: the user's id of each class, for the result file.
         output_dir: where to write ``coco_instances_results.json``.
@@ -103,6 +105,8 @@ class Evaluator(DatasetEvaluator):
             self.detections = [findings["bbox"].get(index, []) for index in range(len(self.records))]
             self._write_results()
             results["bbox"] = self._average_precisions("bbox")
+            if all(record.get("voc") for record in self.records):
+                results["voc"] = voc_scores(self.records, self.detections)
         if "segm" in findings:
             if all(a.get("segmentation") for record in self.records for a in record.get("annotations", ())):
                 results["segm"] = self._average_precisions("segm")

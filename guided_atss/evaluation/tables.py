@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 from ..utils.text import Cell, printable, table
 
-TITLES = {"bbox": "Boxes", "segm": "Masks", "box_proposals": "Proposals", "guidance": "Guided anchors"}
+TITLES = dict(bbox="Boxes", voc="By VOC's rules", segm="Masks", box_proposals="Proposals", guidance="Guided anchors")
 
 
 def write_csv(file: BinaryIO, header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:

@@ -38,6 +38,7 @@ class Predictor:
         size: the shorter side to resize to, in place of the one that the model was trained at.
         tile: also look at a large photo in overlapping tiles, whose shorter side has this many of its pixels.
             By default those that the model was trained on; 0 for none.
+        augment: also look at the picture mirrored and at other sizes, and merge the boxes. Slower, and a little better.
         overrides: changes to the checkpoint's settings, as a dict or as ``key=value`` texts.
         precision: "auto", "bfloat16", "float16" or "float32".
         proposals_from: for Fast R-CNN, the checkpoint of the network that proposes its boxes.
@@ -60,6 +61,7 @@ class Predictor:
         classes: Iterable[str] | None = None,
         size: int | None = None,
         tile: int | None = None,
+        augment: bool = False,
         overrides: Iterable[str] | Mapping[str, Any] = (),
         precision: str = "auto",
         proposals_from: str | Path | None = None,
@@ -75,7 +77,7 @@ class Predictor:
         check_threshold(threshold)
         model = load_model(checkpoint, _as_texts(overrides) + ([] if size is None else [f"data.size={size}"]))
         self.info = model.info
-        self.classes, self.threshold = self.info.classes, threshold
+        self.classes, self.threshold, self.augment = self.info.classes, threshold, augment
         self.tile = self.info.tile if tile is None else tile
         possible = self.info.output_classes
         self.reported_classes = possible if classes is None else _known_classes(classes, possible)
@@ -84,7 +86,7 @@ class Predictor:
             raise UserError(f"{checkpoint}: give --proposals-from CHECKPOINT for Fast R-CNN, and for no other model.")
         self.checkpoints = [path for path in (checkpoint, proposals_from) if path is not None]
         self.detector = open_runner(model, device, precision, fast_paths, runtime, compile, proposals_from)
-        self.runner = with_options(self.detector, tile=tile)
+        self.runner = with_options(self.detector, tile=tile, augment=augment)
 
     def __call__(self, picture: PictureLike, guidance: bool = False) -> Result:
         """Detect in a file, its bytes, a PIL image, or an array: uint8 BGR as ``DefaultPredictor`` takes, or gray."""

@@ -59,6 +59,13 @@ def test_boxes_follow_the_pixels_through_flips_zooms_and_crops(tmp_path):
             assert (boxes[0] - white).abs().max() <= 1
 
 
+def test_a_size_range_draws_every_shorter_side_and_keeps_the_cap(tmp_path):
+    record = record_of(tmp_path / "a.png")
+    mapper = Mapper(Preprocessor(20, 28), True, size_range=[0.8, 1.0])
+    np.random.seed(0)
+    assert {mapper(record)["input_size"] for _ in range(60)} == {(16, 24), (17, 26), (18, 27), (19, 28)}
+
+
 def test_a_crop_that_misses_every_box_gives_background(tmp_path):
     mapper = Mapper(Preprocessor(64, 96), True, [T.CropTransform(60, 40, 60, 40)])
     item = mapper(record_of(tmp_path / "a.png", box=(0, 0, 10, 10)))

@@ -18,7 +18,7 @@ from guided_atss.runtime.device import Runtime
 GA_RETINANET, GA_FASTER_RCNN = guided("ga_retinanet"), guided("ga_faster_rcnn")
 
 
-@pytest.mark.parametrize("name", [GUIDED_ATSS, GA_RETINANET, GA_FASTER_RCNN])
+@pytest.mark.parametrize("name", [GUIDED_ATSS, GA_RETINANET, GA_FASTER_RCNN, "atss/atss_R_50_FPN_dcn_1x"])
 def test_losses_and_gradients_equal_the_cpus(name, monkeypatch):
     def first_come(_, matches):
         return torch.linspace(1, 0, matches.shape[1], device=matches.device).expand_as(matches)

@@ -34,14 +34,13 @@ def two_levels(stage="model"):
 
 MODELS = {
     "fcos": (str(ROOT / "projects/ATSS/fcos.py"), SHALLOW, "model.head.box_bias=2.0"),
-    "deformable": (
-        "atss/atss_R_50_FPN_dcn_1x",
+    "retinanet": (guided("retinanet"), SHALLOW, "model.input_format=BGR"),
+    "ga_retinanet": (
+        guided("ga_retinanet"),
         SHALLOW,
         *two_levels(),
-        "model.backbone.bottom_up.deformable_stages=[res4]",
+        "model.backbone.bottom_up.deformable_stages=[res5]",
     ),
-    "retinanet": (guided("retinanet"), SHALLOW, "model.input_format=BGR"),
-    "ga_retinanet": (guided("ga_retinanet"), SHALLOW, *two_levels()),
     "ga_faster_rcnn": (guided("ga_faster_rcnn"),),
     "guided_atss": (GUIDED_ATSS, SHALLOW, *two_levels(), "backbone=test_vit", "model.backbone.bottom_up.stride=8"),
 }

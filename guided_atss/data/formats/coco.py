@@ -77,7 +77,8 @@ def _was_coco(path: str) -> bool:
 def fill_split(split: Split, document: dict, path: str, locate: Callable[[str], str]) -> None:
     categories = _by_id(document, "categories", path)
     images = _by_id(document, "images", path)
-    annotations = _rows(document, "annotations", path)
+    labels_are_secret = "annotations" not in document and role(split.name) == "test"  # as in COCO's test-dev
+    annotations = [] if labels_are_secret else _rows(document, "annotations", path)
     if any("segments_info" in row for row in annotations):
         annotations, categories = _panoptic_things(annotations, categories, path)
     names = {key: class_name(row.get("name"), f"{path}, category {key}") for key, row in categories.items()}

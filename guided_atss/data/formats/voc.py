@@ -24,7 +24,10 @@ def read_voc(pairs: Pairs, groups: Groups) -> list[Split]:
         boxes = [_to_edges(box, counts_from_one) for box in sample.boxes]
         return Sample(sample.where, image, stem(image), boxes, sample.size)
 
-    return pairs.fill(groups, samples, finish)
+    splits = pairs.fill(groups, samples, finish)
+    for record in (record for split in splits for record in split.records):
+        record["voc"] = True  # for the evaluator
+    return splits
 
 
 def _to_edges(box: Box, counts_from_one: bool) -> Box:

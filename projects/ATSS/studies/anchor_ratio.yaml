@@ -7,21 +7,16 @@ rows:
     overrides:
       - model.anchor_generator.ratios=[0.25]
     published: 39.1
-  - name: "1:2"
-    config: atss/atss_R_50_FPN_1x
-    overrides:
-      - model.anchor_generator.ratios=[0.5]
-    published: 39.0
   - name: "1:1"
     config: atss/atss_R_50_FPN_1x
-    published: 39.3
-  - name: "2:1"
-    config: atss/atss_R_50_FPN_1x
-    overrides:
-      - model.anchor_generator.ratios=[2.0]
     published: 39.3
   - name: "4:1"
     config: atss/atss_R_50_FPN_1x
     overrides:
       - model.anchor_generator.ratios=[4.0]
     published: 39.1
+claims:
+  - claim: A 4:1 anchor does as well as a square
+    row: "4:1"
+    over: "1:1"
+    equal: true

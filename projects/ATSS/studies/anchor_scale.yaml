@@ -7,16 +7,6 @@ rows:
     overrides:
       - model.anchor_generator.scales=[5.0]
     published: 39.0
-  - name: "6 strides"
-    config: atss/atss_R_50_FPN_1x
-    overrides:
-      - model.anchor_generator.scales=[6.0]
-    published: 39.2
-  - name: "7 strides"
-    config: atss/atss_R_50_FPN_1x
-    overrides:
-      - model.anchor_generator.scales=[7.0]
-    published: 39.3
   - name: "8 strides"
     config: atss/atss_R_50_FPN_1x
     published: 39.3
@@ -25,3 +15,8 @@ rows:
     overrides:
       - model.anchor_generator.scales=[9.0]
     published: 38.9
+claims:
+  - claim: An anchor of 5 strides does as well as 8
+    row: "5 strides"
+    over: "8 strides"
+    equal: true

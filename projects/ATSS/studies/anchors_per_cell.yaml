@@ -17,11 +17,6 @@ rows:
       - model.anchor_generator.scales=[4.0,5.0397,6.3496]
       - model.anchor_generator.ratios=[0.5,1.0,2.0]
     published: 39.2
-  - name: "ATSS, 3 scales"
-    config: atss/atss_R_50_FPN_1x
-    overrides:
-      - model.anchor_generator.scales=[4.0,5.0397,6.3496]
-    published: 39.3
   - name: "ATSS, 3 ratios"
     config: atss/atss_R_50_FPN_1x
     overrides:
@@ -30,3 +25,8 @@ rows:
   - name: "ATSS"
     config: atss/atss_R_50_FPN_1x
     published: 39.3
+claims:
+  - claim: Under ATSS, nine anchors add nothing
+    row: "ATSS, 3 scales x 3 ratios"
+    over: "ATSS"
+    equal: true

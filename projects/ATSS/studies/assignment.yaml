@@ -11,3 +11,13 @@ rows:
   - name: "ATSS"
     config: atss/atss_R_50_FPN_1x
     published: 39.3
+claims:
+  - claim: FCOS's rule beats the IoU rule
+    row: "Spatial and scale rule (FCOS)"
+    over: "IoU rule (RetinaNet)"
+  - claim: ATSS beats the IoU rule
+    row: "ATSS"
+    over: "IoU rule (RetinaNet)"
+  - claim: ATSS beats FCOS's rule
+    row: "ATSS"
+    over: "Spatial and scale rule (FCOS)"

@@ -11,3 +11,7 @@ rows:
   - name: "FCOS, ATSS (full)"
     config: ../fcos_full.py
     published: 39.2
+claims:
+  - claim: ATSS lifts FCOS
+    row: "FCOS, ATSS (full)"
+    over: "FCOS"

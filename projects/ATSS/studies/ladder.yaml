@@ -23,3 +23,7 @@ rows:
   - name: "FCOS"
     config: ../fcos.py
     published: 37.8
+claims:
+  - claim: FCOS's five improvements lift RetinaNet
+    row: "+ scale per level"
+    over: "RetinaNet, 1 anchor"

@@ -14,3 +14,8 @@ rows:
   - name: "Spatial and scale rule, from a point"
     config: ../ssc_point.py
     published: 37.8
+claims:
+  - claim: A point regresses as well as a box
+    row: "Spatial and scale rule, from a point"
+    over: "Spatial and scale rule, from a box"
+    equal: true

@@ -10,3 +10,10 @@ rows:
     config: guided_anchoring/ga_rpn_R_50_FPN_1x
     overrides: [model.proposal_generator.head.adaption=null]
   - {name: "Location, shape and adaption", config: guided_anchoring/ga_rpn_R_50_FPN_1x}
+claims:
+  - claim: Location and shape help
+    row: "Location and shape"
+    over: "RPN"
+  - claim: Feature adaption helps further
+    row: "Location, shape and adaption"
+    over: "Location and shape"

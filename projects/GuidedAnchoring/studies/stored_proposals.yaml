@@ -10,3 +10,11 @@ rows:
     config: guided_anchoring/ga_finetune_R_50_FPN
     proposals_from: GA-RPN
     weights_from: Faster R-CNN
+claims:
+  - claim: Guided anchors lift Fast R-CNN
+    row: "GA-Fast R-CNN"
+    over: "Fast R-CNN"
+    published: 2.2
+  - claim: Fine-tuning on guided proposals helps
+    row: "Faster R-CNN, fine-tuned on GA proposals"
+    over: "Faster R-CNN"
