@@ -50,6 +50,7 @@ def test_three_rules_are_drawn_side_by_side(arguments, tmp_path, capsys):
     (picture,) = (tmp_path / "out").glob("*.jpg")
     width, height = Image.open(picture).size
     assert round(width / height) == 3
+    assert (tmp_path / "out/threshold_0_1.png").exists()
 
 
 def test_overrides_reach_the_assigner(arguments, tmp_path):

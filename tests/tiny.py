@@ -49,7 +49,9 @@ def tiny_config(name=ATSS, *overrides):
 
 
 def tiny_spec(name=ATSS, *overrides):
-    return ModelSpec.of(tiny_config(name, *overrides).model, DataSettings(size=64, max_size=96), CLASSES, [1, 2, 3])
+    cfg = tiny_config(name, *overrides)
+    data = DataSettings(size=64, max_size=96, augmentations=list(cfg.data.augmentations))
+    return ModelSpec.of(cfg.model, data, CLASSES, [1, 2, 3])
 
 
 def tiny_model(name=ATSS, *overrides, lively=False):

@@ -96,6 +96,12 @@ class AnchorGenerator(nn.Module):
         strides = strides.repeat(1, self.per_cell)
         return Anchors(boxes.flatten(0, 1)[None], strides.flatten()[None], valid.flatten(1), (*levels,), self.per_cell)
 
+    def for_image(self, size: tuple[int, int]) -> Anchors:
+        """The anchors of one input image of this height and width, with no model run."""
+        image_sizes = torch.tensor([size], device=self.shapes.device)
+        padded = ceil_div(image_sizes[0], self.size_divisibility) * self.size_divisibility
+        return self([tuple(ceil_div(padded, stride).tolist()) for stride in self.strides], image_sizes)
+
 
 @kept_per_size
 def _grid(shapes: LevelShapes, device: torch.device, strides: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,7 +1,8 @@
 #!/usr/bin/env python
 """Show which anchors each assigner picks on a data set, with no training.
 
-Prints positives per object by size and level, draws them on photos, and lists the objects that get none.
+Prints positives per object by size and level, draws them on photos, plots ATSS's threshold for one object in each,
+and lists the objects that get none.
 """
 
 import argparse
@@ -13,8 +14,9 @@ from pathlib import Path
 import numpy as np
 import torch
 from detectron2.config import instantiate
-from detectron2.structures import Boxes, Instances
+from detectron2.structures import Boxes
 from detectron2.utils.visualizer import VisImage
+from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
@@ -25,9 +27,9 @@ from guided_atss.data.dataset import load_dataset
 from guided_atss.data.images import read_image
 from guided_atss.data.inputs import Preprocessor
 from guided_atss.evaluation.drawing import SMALLEST_PICTURE, WHITE, Canvas, plot_text, tile
-from guided_atss.modeling import GroundTruth
-from guided_atss.modeling.meta_arch.base import padded_size
-from guided_atss.ops.boxes import centers
+from guided_atss.evaluation.objects import objects_of
+from guided_atss.modeling import Anchors, ATSSAssigner, GroundTruth
+from guided_atss.ops.boxes import centers, iou
 from guided_atss.utils.console import progress_bar, show_messages
 from guided_atss.utils.errors import did_you_mean, exit_on_user_error
 from guided_atss.utils.text import table
@@ -71,17 +73,18 @@ class Rule:
             raise UserError(f"{config}: its assigner follows a model's predictions, so it has no fixed picks to show.")
         self.name = f"{Path(config).stem} ({type(self.assigner).__name__})"
 
-    def __call__(self, record: dict) -> Picks:
+    def prepare(self, record: dict) -> tuple[list[dict], Tensor, Anchors, GroundTruth]:
+        """The objects' annotations, the zoom of a box from the photo to the input, and the assigner's arguments."""
         size = self.preprocessor.input_size(record["height"], record["width"])
         zoom = torch.tensor([size[1] / record["width"], size[0] / record["height"]] * 2)
         annotations = [annotation for annotation in record["annotations"] if not annotation["iscrowd"]]
-        boxes = Boxes(torch.tensor([annotation["bbox"] for annotation in annotations]))
-        scaled = Boxes(boxes.tensor * zoom)
-        gt = GroundTruth.pad([Instances(size, gt_boxes=scaled, gt_classes=torch.zeros(len(boxes), dtype=torch.long))])
+        objects = objects_of(record)
+        objects.gt_boxes = Boxes(objects.gt_boxes.tensor * zoom)
+        return annotations, zoom, self.generator.for_image(size), GroundTruth.pad([objects])
 
-        (height, width), strides = padded_size(*size), self.generator.strides
-        shapes = [(-(-height // stride), -(-width // stride)) for stride in strides]
-        anchors = self.generator(shapes, torch.tensor([size]))
+    def __call__(self, record: dict) -> Picks:
+        annotations, zoom, anchors, gt = self.prepare(record)
+        boxes, scaled, strides = objects_of(record).gt_boxes, Boxes(gt.boxes[gt.valid]), self.generator.strides
         result = self.assigner(anchors, gt)
         matches = (result[0] if isinstance(result, tuple) else result)[0]
         positive = matches >= 0
@@ -132,6 +135,31 @@ def draw(record: dict, rules: list[Rule], picks: list[Picks]) -> np.ndarray:
     return tile(panels, captions, columns=3)
 
 
+def plot_threshold(record: dict, rule: Rule, classes: list[str]) -> Figure:
+    """ATSS's candidates for the photo's largest object, by level, and the threshold that they set."""
+    annotations, _, anchors, gt = rule.prepare(record)
+    chosen = int(Boxes(gt.boxes[gt.valid]).area().argmax())
+    candidates, exists = (part[0, chosen] for part in rule.assigner.candidates(anchors, gt))
+    candidates, box = candidates[exists], gt.boxes[0, chosen]
+    overlaps, positive = iou(anchors.boxes[0, candidates], box), rule.assigner(anchors, gt)[0, candidates] == chosen
+    strides = rule.generator.strides
+    levels = torch.bucketize(anchors.strides[0, candidates], torch.tensor(strides))
+    rank = torch.arange(len(levels)) - torch.searchsorted(levels, levels)  # within its level, the nearest first
+    places = levels - 0.3 + 0.6 * rank / rank.max().clamp(min=1)
+
+    figure = Figure(figsize=(7, 3.5), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(places[positive], overlaps[positive], "o", color="tab:green", label="Positive")
+    axes.plot(places[~positive], overlaps[~positive], "o", color="tab:gray", label="Other candidate")
+    axes.axhline(overlaps.mean(), color="tab:blue", linestyle=":", label="Mean")
+    axes.axhline(overlaps.mean() + overlaps.std().nan_to_num(), color="tab:red", label="Mean + deviation")
+    name, (width, height) = plot_text(classes[annotations[chosen]["category_id"]]), (box[2:] - box[:2]).tolist()
+    axes.set(title=f"{name}, {width:.0f}x{height:.0f} input pixels", ylabel="IoU of the anchor with the object")
+    axes.set_xticks(range(len(strides)), [f"stride {stride}" for stride in strides])
+    figure.legend(loc="outside right center")
+    return figure
+
+
 def choose_photos(records: list[dict], names: list[str] | None) -> list[int]:
     """The named photos, or four spread over the split."""
     if names is None:
@@ -170,10 +198,14 @@ def main(argv: list[str] | None = None) -> None:
         for rule, own in picks.items()
     }
     (args.output / "unmatched.json").write_text(json.dumps(missed, indent=1))
+    atss = next((rule for rule in rules if isinstance(rule.assigner, ATSSAssigner)), None)
     for index in photos:
         picture = draw(records[index], rules, [picks[rule][index] for rule in rules])
-        Image.fromarray(picture).save(args.output / f"assignment_{index}_{Path(records[index]['file_name']).stem}.jpg")
-    print(f"\nWrote unmatched.json and {len(photos)} pictures to {args.output}.")
+        name = f"{index}_{Path(records[index]['file_name']).stem}"
+        Image.fromarray(picture).save(args.output / f"assignment_{name}.jpg")
+        if atss and picks[atss][index].annotations:
+            plot_threshold(records[index], atss, dataset.classes).savefig(args.output / f"threshold_{name}.png", dpi=90)
+    print(f"\nWrote unmatched.json and pictures of {len(photos)} photos to {args.output}.")
 
 
 if __name__ == "__main__":

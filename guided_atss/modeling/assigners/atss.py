@@ -27,7 +27,7 @@ class ATSSAssigner:
         self.topk, self.match_every_object = topk, match_every_object
 
     def __call__(self, anchors: Anchors, gt: GroundTruth) -> Tensor:
-        candidates, exists = self._candidates(anchors, gt)  # (N, M, C)
+        candidates, exists = self.candidates(anchors, gt)  # (N, M, C)
         candidate_boxes, boxes = take(anchors.boxes, candidates), gt.boxes[:, :, None]
         overlaps = iou(candidate_boxes, boxes) * exists
 
@@ -44,7 +44,7 @@ class ATSSAssigner:
             matches = _settle(candidates.gather(-1, choice), best, best > 0, matches)
         return matches
 
-    def _candidates(self, anchors: Anchors, gt: GroundTruth) -> tuple[Tensor, Tensor]:
+    def candidates(self, anchors: Anchors, gt: GroundTruth) -> tuple[Tensor, Tensor]:
         """The anchors of the nearest cells of every level, and which of them exist."""
         cells, exists = (part.flatten(2)[..., None] for part in nearest_cells(centers(gt.boxes), anchors, self.topk))
         candidates = cells * anchors.per_cell + torch.arange(anchors.per_cell, device=cells.device)
