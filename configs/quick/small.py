@@ -1,4 +1,4 @@
-"""For CPUs and small devices: the default's head and recipe on MobileNetV4."""
+"""For CPUs and small devices: the default's head and recipe on MobileNetV3."""
 
 from detectron2.config import LazyCall as L
 
@@ -7,10 +7,11 @@ from guided_atss.modeling import FeaturePyramid, TimmBackbone
 from .default import data, lr_multiplier, model, optimizer, train
 
 model.backbone = L(FeaturePyramid)(
-    bottom_up=L(TimmBackbone)(name="mobilenetv4_conv_small", fixed_stats=False),
+    bottom_up=L(TimmBackbone)(name="mobilenetv3_large_100", fixed_stats=False, train_depthwise=False),
     in_features=["res3", "res4", "res5"],
     out_channels=64,
     extra_from=None,
+    lateral_norm_groups=8,
 )
 optimizer.params.backbone_lr_factor = 0.25
-train.update(init_checkpoint="timm/mobilenetv4_conv_small.e2400_r224_in1k", epochs=24)
+train.update(init_checkpoint="timm/mobilenetv3_large_100.ra_in1k", epochs=24)

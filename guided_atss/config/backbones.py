@@ -1,5 +1,7 @@
 """The override ``backbone=timm/NAME``: any network of timm under any detector here."""
 
+import math
+
 from detectron2.config import LazyCall as L
 from omegaconf import DictConfig
 
@@ -15,7 +17,7 @@ def use_backbone(cfg: DictConfig, name: str, with_weights: bool = True) -> None:
     """
     # Not at the top: the models import this package, for yacs configs.
     from ..modeling import FeaturePyramid, TimmBackbone
-    from ..modeling.backbone.vit import ViT, ViTPyramid, plain_vits
+    from ..modeling.backbone.vit import NORM_GROUPS, ViT, ViTPyramid, plain_vits
 
     name = name.removeprefix("timm/")
     architecture, present = name.partition(".")[0], cfg.model.get("backbone") or {}
@@ -37,6 +39,7 @@ def use_backbone(cfg: DictConfig, name: str, with_weights: bool = True) -> None:
             in_features=[f"res{level}" for level in range(finest, 6)],
             out_channels=width,
             extra_from="p5" if coarsest == 7 else None,
+            lateral_norm_groups=math.gcd(width, NORM_GROUPS),  # a network's maps may differ a hundredfold in scale
         )
     elif kind == "ViTPyramid":
         present["bottom_up"].name = architecture

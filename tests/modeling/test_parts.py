@@ -137,3 +137,9 @@ def test_an_rpn_in_detectron2s_rcnn_checks_its_strides_on_the_maps():
 def test_a_plain_vit_in_a_timm_backbone_is_explained():
     with pytest.raises(ValueError, match="stride 16 only, as a plain ViT has"):
         TimmBackbone(name="test_vit")
+
+
+def test_only_depthwise_weights_stay_when_asked():
+    backbone = TimmBackbone(name="mobilenetv3_small_050", train_depthwise=False)
+    trained = {name: weight.requires_grad for name, weight in backbone.named_parameters()}
+    assert trained == {name: not name.endswith("conv_dw.weight") for name in trained}

@@ -125,3 +125,11 @@ def test_the_override_keeps_the_levels_from_one_kind_of_network_to_the_other(nam
 def test_mistakes_are_named(override, message):
     with pytest.raises(UserError, match=message):
         describe(load_config(ATSS, ["backbone=test_vit", override])).build()
+
+
+def test_under_the_override_a_faint_map_counts_as_much_as_a_strong_one():
+    pyramid = describe(tiny_config(ATSS, "backbone=test_resnet")).build().backbone
+    images = torch.randn(1, 3, 64, 96)
+    before = pyramid(images)["p3"]
+    pyramid.bottom_up.register_forward_hook(lambda _, __, maps: maps | {"res4": 100 * maps["res4"]})
+    assert (pyramid(images)["p3"] - before).norm() < 0.1 * before.norm()

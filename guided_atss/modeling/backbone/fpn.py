@@ -21,6 +21,8 @@ class FeaturePyramid(FPN):
     Args:
         extra_from: P6 and P7 are convolved from this feature, "p5" or the backbone's last. None pools P6 from P5.
         relu_before_p7: as RetinaNet's paper and Detectron2 have it.
+        lateral_norm_groups: of a GroupNorm after each lateral convolution. Without one, a backbone's map whose values
+            are far smaller than the next one's is lost in their sum.
     """
 
     pretrained_part = "bottom_up"
@@ -33,6 +35,7 @@ class FeaturePyramid(FPN):
         out_channels: int = 256,
         extra_from: str | None = "p5",
         relu_before_p7: bool = False,
+        lateral_norm_groups: int | None = None,
     ) -> None:
         if missing := [name for name in in_features if name not in bottom_up.output_shape()]:
             raise ValueError(f"in_features names {missing}, and bottom_up gives {list(bottom_up.output_shape())}")
@@ -43,3 +46,6 @@ class FeaturePyramid(FPN):
         super().__init__(bottom_up, list(in_features), out_channels, top_block=top_block)
         for conv in [*self.lateral_convs, *self.output_convs, *top_block.children()]:
             nn.init.xavier_uniform_(conv.weight)
+        if lateral_norm_groups is not None:
+            for conv in self.lateral_convs:
+                conv.norm = nn.GroupNorm(lateral_norm_groups, out_channels)

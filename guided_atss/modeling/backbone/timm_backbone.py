@@ -16,6 +16,7 @@ class TimmBackbone(Backbone):
     Args:
         name: an architecture, such as "convnext_tiny". Its weights come from ``train.init_checkpoint=timm/NAME``.
         fixed_stats: batch norms keep their statistics in training. Set false to train from scratch.
+        train_depthwise: set false to keep the depthwise convolutions' weights, whose gradients are slow on a CPU.
         drop_path_rate: of stochastic depth, where the architecture has it.
         strict_img_size: set false for Swin, which otherwise takes one image size only.
     """
@@ -25,6 +26,7 @@ class TimmBackbone(Backbone):
         *,
         name: str,
         fixed_stats: bool = True,
+        train_depthwise: bool = True,
         drop_path_rate: float | None = None,
         strict_img_size: bool | None = None,
     ) -> None:
@@ -39,6 +41,9 @@ class TimmBackbone(Backbone):
         self.network = timm.create_model(
             name, pretrained=False, features_only=True, drop_path_rate=drop_path_rate, strict_img_size=strict_img_size
         )
+        for module in self.network.modules():
+            if not train_depthwise and isinstance(module, nn.Conv2d) and module.groups == module.in_channels:
+                module.weight.requires_grad_(False)
         self.timm_name, self.fixed_stats = name, fixed_stats
         self.channels_last = getattr(self.network, "output_fmt", None) == "NHWC"
         maps: Any = self.network.feature_info
