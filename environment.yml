@@ -30,6 +30,7 @@ dependencies:
   - pip>=24
   - setuptools>=75.1
   # Development
+  - flask>=3.0
   - hypothesis>=6.113
   - mypy>=1.20
   - pytest>=8

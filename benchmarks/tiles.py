@@ -13,6 +13,7 @@ from itertools import cycle, product
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 
 from guided_atss import Predictor
@@ -36,16 +37,24 @@ def mosaic(records: list[dict], side: int, path: Path) -> tuple[dict, list[dict]
     return whole, pieces
 
 
-def measure(checkpoint: Path, records: list[dict], tile: int | None) -> tuple[float | None, float, float]:
-    """AP, CPU seconds and peak MiB."""
-    predictor = Predictor(checkpoint, tile=tile, precision="float32")
+def measure(checkpoint: Path, records: list[dict], tile: int, piece: tuple[int, int]) -> list[float]:
+    """AP; AP once each box is clipped to the piece that holds its centre, as the labels are; CPU seconds; peak MiB."""
+    predictor = Predictor(checkpoint, tile=tile)
     start = time.process_time()
     results = predictor.batch([record["file_name"] for record in records])
     seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     most = max(len(result["instances"]) for result in results)
     evaluator = Evaluator(records, predictor.classes, max_detections=most + len(records[0]["annotations"]))
-    evaluator.process(records, results)
-    return evaluator.evaluate()["bbox"]["AP"], seconds, peak
+
+    def score() -> float:
+        evaluator.process(records, results)
+        return evaluator.evaluate()["bbox"]["AP"]
+
+    as_predicted, sides = score(), torch.tensor(piece)
+    for boxes in (result["instances"].pred_boxes for result in results):
+        corners = boxes.get_centers() // sides * sides
+        boxes.tensor.clamp_(corners.repeat(1, 2), (corners + sides).repeat(1, 2))
+    return [as_predicted, score(), seconds, peak]
 
 
 def main() -> None:
@@ -56,17 +65,20 @@ def main() -> None:
     parser.add_argument("--sides", type=int, nargs="+", default=[6, 9, 18], help="photos along a mosaic's side")
     args = parser.parse_args()
     records = open_dataset(DataSettings(args.data)).with_classes(Predictor(args.checkpoint).classes).split(args.split)
-    tile = min(records[0]["width"], records[0]["height"])
+    piece = records[0]["width"], records[0]["height"]
 
-    print("| Megapixels | AP, pieces alone | AP, tiled | CPU seconds | Peak MiB |\n|" + "---:|" * 5)
+    print("| Megapixels | AP, pieces alone | AP, tiled | And clipped | CPU seconds | Peak MiB |\n|" + "---:|" * 6)
     with tempfile.TemporaryDirectory() as folder:
         for side in args.sides:
             whole, pieces = mosaic(records, side, Path(folder, "mosaic.bmp"))
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                tiled, seconds, peak = fresh.submit(measure, args.checkpoint, [whole], tile).result()
-                alone, _, _ = fresh.submit(measure, args.checkpoint, pieces, None).result()
+                tiled, clipped, seconds, peak = fresh.submit(
+                    measure, args.checkpoint, [whole], min(piece), piece
+                ).result()
+                alone, *_ = fresh.submit(measure, args.checkpoint, pieces, 0, piece).result()
             megapixels = whole["width"] * whole["height"] / 1e6
-            print(f"| {megapixels:.0f} | {alone:.1f} | {tiled:.1f} | {seconds:.1f} | {peak:.0f} |", flush=True)
+            scores = f"{alone:.1f} | {tiled:.1f} | {clipped:.1f}"
+            print(f"| {megapixels:.0f} | {scores} | {seconds:.1f} | {peak:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -81,6 +82,13 @@ def read_weights(source: str, model: nn.Module | None = None) -> Weights:
         weights = align_and_update_state_dicts(own, weights, c2_conversion=caffe2)
         weights = {name if name in own else prefix + name: tensor for name, tensor in weights.items()}
     return Weights(weights, None, _recorded_conventions(stored) or _BY_AUTHOR.get(author))
+
+
+def trained_tile(source: str | None) -> int | None:
+    """The tile of the weights that a run will start from. A fault in them is told when they load."""
+    with suppress(UserError):
+        return Checkpoint.load(os.path.expanduser(source or "")).spec.tile
+    return None
 
 
 def _class_changes(before: list[str], after: list[str]) -> str:

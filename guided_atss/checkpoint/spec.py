@@ -21,6 +21,7 @@ from ..config.settings import DataSettings, read_settings
 from ..config.upgrade import upgrade_model
 from ..data.inputs import Preprocessor
 from ..data.pixel_rules import CONTENT, FULL_RANGE
+from ..data.views import Tiling
 from ..modeling.meta_arch.base import DEFAULT_INPUT_FORMAT, PIXEL_KEYS, DetectorBase
 from ..utils.console import logger
 from ..utils.errors import UserError
@@ -105,6 +106,10 @@ class ModelSpec:
         return Preprocessor(self.size, self.max_size, self.input_format, self.pixel_rule)
 
     @property
+    def tiling(self) -> Tiling:
+        return Tiling(self.tile, self.size, self.max_size)
+
+    @property
     def needs_proposals(self) -> bool:
         return takes_stored_proposals(self.model)
 
@@ -121,13 +126,15 @@ class ModelSpec:
     def max_detections(self) -> int:
         return max((node[key] for node, key in self._limits()), default=100)
 
-    def raise_detection_limit(self, records: Iterable[dict]) -> None:
-        """Where an image has more objects than the model may report, raise its limit to twice their number."""
-        most = max((len(record["annotations"]) for record in records), default=0)
+    def raise_detection_limit(self, records: Iterable[dict], tile: int | None = None) -> None:
+        """Where an image or a tile has more objects than the model may report, raise its limit to twice that."""
+        most = max(map(Tiling(tile, self.size, self.max_size).most_objects, records), default=0)
         for node, key in self._limits():
             if most > node[key]:
                 node[key] = 100 * math.ceil(2 * most / 100)
-                logger.info(f"An image has {most} objects, so the model reports up to {node[key]}.")
+                logger.info(
+                    f"{'A tile' if tile else 'An image'} has {most} objects, so the model reports up to {node[key]}."
+                )
                 for stage in filter(None, [self.model, self.model.get("proposal_generator")]):
                     _widen_selector(stage.get("selector"), node[key], proposals=stage is not self.model)
 

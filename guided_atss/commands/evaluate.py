@@ -65,7 +65,7 @@ def evaluate(
     elif output_dir is None:
         raise UserError(f"'{name}' has no labelled object to score. Give --output DIR to get its detections.")
     if isinstance(model, Checkpoint):
-        model.spec.raise_detection_limit(records)
+        model.spec.raise_detection_limit(records, info.tile if tile is None else tile)
     runner = open_runner(model, device, precision, fast_paths, runtime)
     detector = with_options(runner, tile=tile, augment=augment)
     logger.info(f"Scoring the split '{name}' on {runner.runtime}.")

@@ -5,6 +5,7 @@ import random
 from itertools import zip_longest
 from pathlib import Path
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
 from ..utils.colours import class_colour
@@ -17,6 +18,7 @@ from .images import read_image
 from .problems import Kind
 
 TILE, CAPTION, GAP, COLUMNS = 384, 18, 6, 4
+TINY, LEGIBLE = 12, 36  # pixels on the sheet, along an object's longer side
 
 
 def contact_sheet(dataset: Dataset, path: str | Path, count: int = 16) -> None:
@@ -46,17 +48,34 @@ def contact_sheet(dataset: Dataset, path: str | Path, count: int = 16) -> None:
         raise UserError(f"{path}: cannot be written ({error}). Choose a .jpg or .png in a writable folder.") from None
 
 
+def _shown_part(record: dict) -> list[int]:
+    """Left, top, width and height: the whole photo, or a part round one object if most would be too small to judge."""
+    photo = np.array([record["width"], record["height"]])
+    boxes = np.reshape([annotation["bbox"] for annotation in record["annotations"]], (-1, 2, 2))
+    usual = np.median(np.ptp(boxes, axis=1).max(1)) if len(boxes) else np.inf
+    if usual * TILE / photo.max() >= TINY:
+        return [0, 0, *photo.tolist()]
+    sides = np.minimum(np.array([1, 0.75]) * max(TILE, usual * TILE / LEGIBLE), photo).astype(int)
+    corner = (boxes[len(boxes) // 2].mean(0) - sides / 2).clip(0, photo - sides).astype(int)
+    return [*corner.tolist(), *sides.tolist()]
+
+
 def _tile(record: dict, split: str, classes: list[str]) -> Image.Image:
     caption = f"{split}: {os.path.basename(record['file_name'])}"
-    scale = TILE / max(record["width"], record["height"])
-    size = max(1, round(record["width"] * scale)), max(1, round(record["height"] * scale))
+    left, top, width, height = _shown_part(record)
+    if (width, height) != (record["width"], record["height"]):
+        caption += f", from ({left}, {top})"
+    scale = TILE / max(width, height)
+    size = max(1, round(width * scale)), max(1, round(height * scale))
     try:
-        picture = Image.fromarray(read_image(record["file_name"])).resize(size)
+        picture = Image.fromarray(read_image(record["file_name"])[top : top + height, left : left + width]).resize(size)
     except UserError:
         picture, caption = Image.new("RGB", size, "gray"), f"UNREADABLE {caption}"
     draw = ImageDraw.Draw(picture)
     for annotation in record["annotations"]:
-        x0, y0, x1, y1 = (value * scale for value in annotation["bbox"])
+        x0, y0, x1, y1 = (np.subtract(annotation["bbox"], (left, top, left, top)) * scale).tolist()
+        if min(x1, y1) < 0:
+            continue
         index = annotation["category_id"]
         colour = tuple(round(255 * value) for value in class_colour(index))
         label = printable(classes[index])[:40] + (" (ignored)" if annotation["iscrowd"] else "")

@@ -1,8 +1,10 @@
 """Training on tiles: which views of each photo an epoch holds, and a view as a record of its own."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import compress
 
 import numpy as np
 
@@ -40,9 +42,18 @@ class Tiling:
 
     def passes(self, record: dict) -> int:
         """How many inputs predicting on the photo takes."""
-        if self.tile and self.cuts(record):
-            return 1 + len(tile_windows(record["height"], record["width"], self.tile, self.max_size / self.size))
-        return 1
+        return 1 + len(self._windows(record)) if self.cuts(record) else 1
+
+    def most_objects(self, record: dict) -> int:
+        """The most that one of those inputs must report."""
+        if not self.cuts(record):
+            return len(record["annotations"])
+        boxes = np.reshape([a["bbox"] for a in record["annotations"]], (-1, 4))
+        return max(int(_meet(boxes, window).sum()) for window in self._windows(record))
+
+    def photo_limit(self, records: Iterable[dict], limit: int) -> int:
+        """How many detections a photo may get from a model that reports up to ``limit`` for each input."""
+        return limit * max(map(self.passes, records), default=1)
 
     def views(self, record: dict) -> list[View]:
         """An epoch's. They cover a crowded photo once, and of a sparse one its objects and a sample of the rest."""
@@ -67,7 +78,8 @@ class Tiling:
         point = rng.choice(_centres(record)) if view is View.ON_OBJECT else rng.uniform(0, photo)
         corner = (point - rng.uniform(0, sides)).clip(0, photo - sides).round().astype(int)
         window = tuple(np.concatenate([corner, corner + sides]).tolist())
-        inside = [a for a in record["annotations"] if _meets(a["bbox"], window)]
+        boxes = np.reshape([a["bbox"] for a in record["annotations"]], (-1, 4))
+        inside = list(compress(record["annotations"], _meet(boxes, window)))
         return record | {"window": window, "scale": self.scale(record), "annotations": inside}
 
     def sample(self, record: dict) -> dict:
@@ -84,6 +96,10 @@ class Tiling:
                 annotations.append(annotation | {"ignored": side < LARGE * tile / 2})
         return record | {"window": (0, 0, record["width"], record["height"]), "annotations": annotations}
 
+    def _windows(self, record: dict) -> list[Window]:
+        assert self.tile
+        return tile_windows(record["height"], record["width"], self.tile, self.max_size / self.size)
+
     def _shape(self, record: dict) -> tuple[int, int]:
         photo = record["height"], record["width"]
         return tile_shape(*photo, self.tile, self.max_size / self.size) if self.tile else photo
@@ -94,5 +110,5 @@ def _centres(record: dict) -> np.ndarray:
     return boxes.reshape(-1, 2, 2).mean(1)
 
 
-def _meets(box: list[float], window: Window) -> bool:
-    return box[0] < window[2] and box[1] < window[3] and box[2] > window[0] and box[3] > window[1]
+def _meet(boxes: np.ndarray, window: Window) -> np.ndarray:
+    return (boxes[:, :2] < window[2:]).all(1) & (boxes[:, 2:] > window[:2]).all(1)

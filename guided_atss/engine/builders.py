@@ -77,10 +77,9 @@ class LazyConfigTrainer(DefaultTrainer):
         setup = Setup.of(cfg)
         if node := loader_node(setup.cfg, "evaluator"):
             return _build_node(node, "evaluator")
-        spec = setup.spec
-        return Evaluator(
-            setup.split(dataset_name), spec.classes, max_detections=spec.max_detections, category_ids=spec.category_ids
-        )
+        spec, records = setup.spec, setup.split(dataset_name)
+        limit = spec.tiling.photo_limit(records, spec.max_detections)
+        return Evaluator(records, spec.classes, max_detections=limit, category_ids=spec.category_ids)
 
     @classmethod
     def test(
@@ -109,6 +108,7 @@ def score_split(
     """For scoring without training: the scores by a config's ``dataloader`` or by ours, and the evaluator if ours."""
     if cfg is None or "dataloader" not in cfg:
         return runner.score(records, category_ids, output_dir)
+    limit = runner.detection_limit(records)
     while isinstance(runner, Wrapper):  # run_evaluator tiles by itself
         runner = runner.runner
     assert isinstance(runner, InferenceRunner)
@@ -119,9 +119,7 @@ def score_split(
         loader = _build_node(node, "test")
     if node := loader_node(cfg, "evaluator"):
         return plain_scores(run_evaluator(runner, loader, joined(_build_node(node, "evaluator"))), undefined=None), None
-    evaluator = Evaluator(
-        records, spec.classes, max_detections=spec.max_detections, category_ids=category_ids, output_dir=output_dir
-    )
+    evaluator = Evaluator(records, spec.classes, max_detections=limit, category_ids=category_ids, output_dir=output_dir)
     return run_evaluator(runner, loader, evaluator), evaluator
 
 

@@ -39,7 +39,9 @@ class ShowProgress(Hook):
     def before_train(self) -> None:
         trainer = self.trainer
         sizes = getattr(trainer.data_loader, "sizes", SizeSchedule())
-        validation_batches = sum(map(trainer.setup.tiling.passes, trainer.data.val)) / trainer.data_settings.batch_size
+        validation_batches = (
+            sum(map(trainer.setup.spec.tiling.passes, trainer.data.val)) / trainer.data_settings.batch_size
+        )
         self.time_left = TimeLeft(replace(sizes, steps=trainer.max_iter), trainer.plan.eval_period, validation_batches)
         self.task = self.bar.add_task("Training", total=trainer.max_iter, completed=trainer.start_iter, left="")
         self.bar.start()

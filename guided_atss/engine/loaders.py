@@ -38,7 +38,7 @@ def default_train_loader(setup: Setup) -> TrainLoader:
     augmentations = instantiate(data.augmentations)
     if not data.flip_sided_classes:
         augmentations = without_misleading_flips(augmentations, setup.data.classes)
-    large = list(filter(setup.tiling.cuts, setup.data.train))
+    large = list(filter(setup.spec.tiling.cuts, setup.data.train))
     mapper = replace(
         plain_mapper(setup),
         augmentations=augmentations,
@@ -56,7 +56,7 @@ def default_train_loader(setup: Setup) -> TrainLoader:
         workers=default_workers(device) if data.workers is None else data.workers,
         device=device,
         sizes=SizeSchedule.of(data.size_schedule, setup.plan.max_iter, data.size),
-        tiling=setup.tiling,
+        tiling=setup.spec.tiling,
     )
 
 

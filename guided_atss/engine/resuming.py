@@ -34,9 +34,10 @@ def resume_from(trainer: "Trainer", path: Path) -> None:
     if checkpoint.spec.classes != trainer.data.classes:
         raise UserError(f"{path} has other classes than the data. Fine-tune it with train.init_checkpoint instead.")
     prepare_resume(trainer.model, checkpoint.spec, spec, str(path))
-    replan = trainer.data.follow(checkpoint.training, resume=True) | trainer.setup.follow_tile(checkpoint.spec)
-    if replan or checkpoint.spec.pixel_rule != spec.pixel_rule:
-        spec.pixel_rule = checkpoint.spec.pixel_rule
+    tile = checkpoint.spec.tile if trainer.data_settings.tile is None else spec.tile
+    moved = trainer.data.follow(checkpoint.training, resume=True)
+    if moved or (checkpoint.spec.pixel_rule, tile) != (spec.pixel_rule, spec.tile):
+        spec.pixel_rule, spec.tile = checkpoint.spec.pixel_rule, tile
         trainer.plan_run()
     recipe = recipe_of(trainer)
     try:

@@ -9,10 +9,10 @@ from weakref import WeakValueDictionary
 from detectron2.utils import comm
 from omegaconf import DictConfig, OmegaConf
 
+from ..checkpoint.pretrained import trained_tile
 from ..checkpoint.spec import ModelSpec, takes_stored_proposals
 from ..config.settings import DataSettings, TrainSettings, read_settings
 from ..config.zoo import add_zoo_defaults, dataset_names, loader_node, refuse_replaced_settings, translate_zoo_settings
-from ..data.views import Tiling
 from ..evaluation.one_label import classes_that_share_boxes
 from ..inference.tiles import check_tile
 from ..utils.errors import UserError
@@ -43,11 +43,13 @@ class Setup:
         batch, parts = data_settings.batch_size, comm.get_world_size() * train_settings.accumulate
         if batch % parts:
             raise UserError(f"The batch size {batch} must divide by processes x train.accumulate, {parts}.")
+        if data_settings.tile is None and "dataloader" not in cfg:
+            cfg.data.tile = data_settings.tile = trained_tile(train_settings.init_checkpoint)
         data = _load_data(cfg, data_settings)
         spec = ModelSpec.of(cfg.model, data_settings, data.classes, data.category_ids)
-        spec.raise_detection_limit(data.train + data.val)
         if spec.tile:
             check_tile(spec.tile, spec.info)
+        spec.raise_detection_limit(data.train + data.val, spec.tile)
         if spec.one_label:
             spec.shared_classes = classes_that_share_boxes(data.train)
         _copy_class_counts(spec.model, cfg.model)
@@ -61,26 +63,13 @@ class Setup:
         return _in_use.get(_key(cfg)) or cls.load(cfg)
 
     @property
-    def tiling(self) -> Tiling:
-        return Tiling(self.spec.tile, self.spec.size, self.spec.max_size)
-
-    @property
     def epoch_length(self) -> int:
         """In images, or in tiles."""
-        return sum(map(len, map(self.tiling.views, self.data.train)))
+        return sum(map(len, map(self.spec.tiling.views, self.data.train)))
 
     @property
     def plan(self) -> ScheduleConfig:
         return ScheduleConfig.of(self.train_settings, self.data_settings.batch_size, self.epoch_length)
-
-    def follow_tile(self, trained: ModelSpec) -> bool:
-        """Take the tile of the weights that a run starts from, unless the config states one. True for a change."""
-        if self.data_settings.tile is not None or trained.tile == self.spec.tile or "dataloader" in self.cfg:
-            return False
-        if trained.tile:
-            check_tile(trained.tile, self.spec.info)
-        self.spec.tile = trained.tile
-        return True
 
     def split(self, name: str) -> list[dict]:
         """The records of the validation split, or of another that training does not see."""

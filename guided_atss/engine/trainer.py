@@ -133,7 +133,7 @@ class Trainer(LazyConfigTrainer):
                 resume_from(self, folder.resume_point)
             elif source:
                 trained = load_pretrained(self.model, self.detector.spec, source)
-                if trained and self.data.follow(trained.training, resume=False) | self.setup.follow_tile(trained.spec):
+                if trained and self.data.follow(trained.training, resume=False):
                     self.plan_run()
                 if self._trainer.average is not None:
                     self._trainer.average.restart()
@@ -219,7 +219,7 @@ class Trainer(LazyConfigTrainer):
         loss, alone = None, comm.get_world_size() == 1
         with self.best_weights(), untuned(), stop_at_once() if alone else nullcontext():
             if isinstance(self.data_loader, TrainLoader):
-                sample = list(map(self.setup.tiling.sample, spread(self.data.val, VALIDATION_LOSS_IMAGES)))
+                sample = list(map(self.setup.spec.tiling.sample, spread(self.data.val, VALIDATION_LOSS_IMAGES)))
                 part = max(1, self.data_loader.batch_size // self.settings.accumulate)
                 loss = self.detector.loss(sample, plain_mapper(self.setup), part)
             self.last_results, self._evaluator = self._test()
@@ -287,7 +287,9 @@ class Trainer(LazyConfigTrainer):
         with as_user_error("Training does not run as configured"):
             self.data_loader = self._built_loader = self.build_train_loader(self.cfg)
             if isinstance(self.data_loader, TrainLoader):
-                self.detector.loss([self.setup.tiling.sample(self.data.train[0])], self.data_loader.dataset.mapper, 1)
+                self.detector.loss(
+                    [self.setup.spec.tiling.sample(self.data.train[0])], self.data_loader.dataset.mapper, 1
+                )
         require_channel_order(self.data_loader, self.detector.spec)
 
     def _prepare_folder(self, fresh: bool, messages: list[logging.LogRecord]) -> None:

@@ -68,6 +68,10 @@ class Runner(ABC):
                 yield from ((record, own.output()) for (record, _), own in zip(window, found, strict=True))
                 bar.advance(task, len(window))
 
+    def detection_limit(self, records: Sequence[dict]) -> int:
+        """How many detections one of these images may get."""
+        return self.info.max_detections
+
     def score(
         self, records: Sequence[dict], category_ids: Sequence | None = None, output_dir: Path | None = None
     ) -> tuple[dict[str, dict], "Evaluator"]:
@@ -79,7 +83,7 @@ class Runner(ABC):
         evaluator = Evaluator(
             records,
             self.info.classes,
-            max_detections=self.info.max_detections,
+            max_detections=self.detection_limit(records),
             category_ids=category_ids or self.info.category_ids,
             output_dir=output_dir,
         )

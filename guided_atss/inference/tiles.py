@@ -12,6 +12,7 @@ import numpy as np
 from ..checkpoint.info import ModelInfo
 from ..config.settings import MAX_SIZE
 from ..data.tiles import LARGE, OVERLAP, Window, tile_windows
+from ..data.views import Tiling
 from ..evaluation.detections import Detections, pairwise_iou
 from ..utils.errors import UserError
 from .base import Input, Runner, Size, Wrapper
@@ -51,6 +52,9 @@ class TiledRunner(Wrapper):
         if guidance:
             raise UserError("Guided anchors are shown for a whole photo. Give --tile 0, or leave out --show-anchors.")
         return [self._detect(item["photo"], item["size"]) for item in inputs]
+
+    def detection_limit(self, records: Sequence[dict]) -> int:
+        return Tiling(self.tile, self.info.size, self.info.max_size).photo_limit(records, self.info.max_detections)
 
     def _detect(self, photo: np.ndarray, size: Size | None) -> Detections:
         info, (height, width) = self.info, photo.shape[:2]

@@ -156,6 +156,13 @@ def test_cvat_shapes_subsets_and_tracks(tmp_path):
     assert boxes_of(dataset, "val") == {"frame_000007": [("dog", 1, 2, 8, 9)]}
 
 
+def test_a_cvat_file_with_the_name_of_its_one_image_is_no_faulty_voc_file(tmp_path):
+    write_photos(tmp_path, "a")
+    cvat_file(tmp_path, '<image name="a.jpg"><box label="cat" xtl="10" ytl="20" xbr="40" ybr="30"/></image>')
+    next(tmp_path.glob("*.xml")).rename(tmp_path / "a.xml")
+    assert boxes_of(load_dataset(tmp_path)) == {"a": [("cat", 10, 20, 40, 30)]}
+
+
 def test_label_studio_shapes_and_unfinished_tasks(tmp_path):
     turned = percent("cat", 20, 10, 50, 18) | dict(rotation=90)
     first = task("a", turned, dict(points=[[25, 25], [50, 25], [50, 75]], polygonlabels=["dog"]), ground_truth=True)

@@ -1,9 +1,10 @@
 """What a run learns about its data reaches every way of predicting: tiles, and one label for each object."""
 
 import json
+import shutil
 
 import pytest
-from tiny import shrinking
+from tiny import shrinking, tiny_spec
 
 from guided_atss import Predictor, Trainer, load_config
 from guided_atss.checkpoint.file import Checkpoint
@@ -43,6 +44,21 @@ def test_fine_tuning_takes_over_the_tile_unless_one_is_stated(run, scenes, tmp_p
     trainer = Trainer(load_config(CONFIG, [*SETTINGS, *own, f"data.tile={stated}"]))
     trainer.resume_or_load(resume=False)
     assert trainer.detector.spec.tile == trainer.data_loader.dataset.tiling.tile == tile
+
+
+def test_resuming_keeps_the_tile(run, scenes, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    trainer = Trainer(load_config(CONFIG, [*SETTINGS, f"data.source={scenes}", f"train.output_dir={copy}"]))
+    trainer.resume_or_load(resume=True)
+    assert trainer.detector.spec.tile == trainer.data_loader.dataset.tiling.tile == 48
+
+
+def test_the_limit_on_detections_follows_a_tile_and_not_its_photo():
+    boxes = [[x, y, x + 4, y + 4] for x in range(0, 600, 6) for y in range(0, 60, 6)]
+    record = dict(width=600, height=60, annotations=[dict(bbox=box) for box in boxes])
+    for tile, limit in (None, 2000), (60, 400), (32, 100):  # 1,000 objects; up to 160 and 63 in a tile
+        (spec := tiny_spec()).raise_detection_limit([record], tile)
+        assert spec.max_detections == limit
 
 
 def test_an_object_gets_one_label_unless_that_is_overridden(run, scenes):

@@ -98,7 +98,9 @@ def _read_folder(folder: Folder) -> list[Split]:
     description = min(own, key=lambda found: not is_data_name(found.path), default=None)
     failed = described.get(description.path, []) if description else []
     paired, documents = _read_unstated(folder, description, failed), read_documents(folder, folder.files(*SUFFIXES))
-    if _label_count(documents) > _label_count(paired):  # A table that only repeats VOC files is common.
+    # CVAT's file passes for a faulty one of VOC's if it has the name of an image.
+    misread = not images_of(paired) and any(suffix(path) == ".xml" for split in documents for path in split.files)
+    if _label_count(documents) + misread > _label_count(paired):  # A table that only repeats VOC files is common.
         return documents
     return paired or documents or stated or next(iter(described.values()), [])
 
