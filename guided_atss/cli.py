@@ -125,6 +125,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add("--crops", action="store_true", help="also save each detection's part of the photo")
     add("--resume", action="store_true", help="pass over the files that an earlier run into DIR has finished")
     add("--show-anchors", action="store_true", help="also draw a guided model's locations and anchors")
+    add("--full-pictures", action="store_true", help="draw on a large JPEG at its full size, which is slower")
     add("--no-pictures", action="store_true", help="draw nothing")
 
     add = command("label", _label, runs_model=True, onnx=True)
@@ -144,6 +145,13 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add("checkpoint", type=_path, help="such as RUN/model_best.pth")
     add("output", type=_path, metavar="OUT.onnx")
     add("--threshold", type=float, metavar="T", help="the lowest score to keep, as in predict (default: keep all)")
+    add("--fixed-size", type=_size, nargs=2, metavar=("H", "W"), help="take one image of this size, in fixed shapes")
+    add("--fp16", action="store_true", help="store the weights in float16, which halves the file")
+    add("--int8", action="store_true", help="quantise, for speed on a CPU; needs --data")
+    add("--data", action="append", help="for --int8: its training images calibrate, and its validation split scores")
+    add("--max-loss", type=float, metavar="AP", help="for --int8: write no file that loses more (default: 1)")
+    add("--skip-bad-images", action="store_true", help=SKIP_HELP)
+    add("--split", metavar="NAME", help="for --int8: the split to score (default: as in training)")
     add("overrides", nargs="*", metavar="key=value", help="such as model.selector.max_detections=20")
 
     add = command("import-mmdet", _import_mmdet)
@@ -266,7 +274,7 @@ def _predict(args: Arguments) -> None:
     from .commands.predict import predict
 
     wanted = dict(pictures=not args.no_pictures, show_anchors=args.show_anchors, crops=args.crops)
-    predict(*_predictor_and_paths(args), args.output, resume=args.resume, **wanted)
+    predict(*_predictor_and_paths(args), args.output, resume=args.resume, full_pictures=args.full_pictures, **wanted)
 
 
 def _label(args: Arguments) -> None:
@@ -298,14 +306,26 @@ def _proposals(args: Arguments) -> None:
 
 def _export(args: Arguments) -> None:
     """Write a detector as an ONNX file, and check it against PyTorch."""
-    from .commands.export import export
+    from .commands.export import MAX_LOSS, export
     from .config.overrides import is_overridden
     from .inference.loading import load_checkpoint
 
+    if args.int8 and not args.data:
+        raise UserError("--int8 needs images to calibrate and score on. Give --data, as in training.")
+    if not args.int8 and (args.data or args.split or args.max_loss is not None):
+        raise UserError("--data, --split and --max-loss would have no effect. Add --int8.")
     checkpoint, threshold = load_checkpoint(args.checkpoint, args.overrides), args.threshold
     if threshold is None and is_overridden(args.overrides, "model.selector.score_threshold"):
         threshold = checkpoint.spec.model["selector"]["score_threshold"]  # alone, it would apply before centerness
-    export(checkpoint, args.output, threshold or 0.0)
+    data = _data(args, checkpoint.info) if args.int8 else None
+    options = dict(fixed_size=args.fixed_size, fp16=args.fp16, int8_data=data)
+    export(
+        checkpoint,
+        args.output,
+        threshold or 0.0,
+        max_loss=MAX_LOSS if args.max_loss is None else args.max_loss,
+        **options,
+    )
 
 
 def _import_mmdet(args: Arguments) -> None:
@@ -319,5 +339,5 @@ def _data(args: Arguments, info: "ModelInfo") -> "DataSettings":
     from .config.settings import DataSettings
 
     data = DataSettings(args.data, val_split=args.split, skip_bad_images=args.skip_bad_images)
-    data.size, data.max_size = info.size, info.max_size
+    data.size, data.max_size, data.tile = info.size, info.max_size, info.tile
     return data

@@ -26,6 +26,7 @@ from ..utils.text import printable
 
 SKIPPED = "skipped.csv"
 MUCH_SHRUNK = 4  # times, along a side
+KEPT_PIXELS = 4_000_000  # a picture of up to so many is decoded once, and waits in memory to be drawn on
 
 
 def predict(
@@ -35,6 +36,7 @@ def predict(
     *,
     pictures: bool = True,
     show_anchors: bool = False,
+    full_pictures: bool = False,
     crops: bool = False,
     resume: bool = False,
 ) -> None:
@@ -44,7 +46,7 @@ def predict(
     if show_anchors and not predictor.detector.has_guidance:
         raise UserError("There are no guided anchors to show. Give a guided model's checkpoint, or no --show-anchors.")
     with OutputFolder(output, recognise=is_results_file) as folder:
-        _Run(predictor, folder, pictures, show_anchors, crops).run(paths, resume)
+        _Run(predictor, folder, pictures, show_anchors, full_pictures, crops).run(paths, resume)
 
 
 @dataclass
@@ -65,6 +67,7 @@ class _Step:
     file: _File
     picture: Picture | None = None
     prepared: Input | None = None
+    decoded: np.ndarray | None = None
     result: Prediction | None = None
     rows: list[dict] = field(default_factory=list)
     drawn: list[np.ndarray] = field(default_factory=list)
@@ -72,11 +75,17 @@ class _Step:
 
 class _Run:
     def __init__(
-        self, predictor: Predictor, folder: OutputFolder, pictures: bool, show_anchors: bool, crops: bool
+        self,
+        predictor: Predictor,
+        folder: OutputFolder,
+        pictures: bool,
+        show_anchors: bool,
+        full_pictures: bool,
+        crops: bool,
     ) -> None:
         self.predictor, self.folder, self.crops = predictor, folder, crops
         self.classes = predictor.reported_classes
-        self.saver = PictureSaver(folder, pictures, show_anchors, self.classes)
+        self.saver = PictureSaver(folder, pictures, show_anchors, full_pictures, self.classes)
         settings = {
             "checkpoint": [file_stamp(path) for path in predictor.checkpoints],
             "size or overrides": predictor.detector.settings,
@@ -86,6 +95,7 @@ class _Run:
             "threshold": predictor.threshold,
             "classes": self.classes,
             "pictures": [pictures, show_anchors],
+            "full pictures": full_pictures or None,
             "crops": crops,
         }
         self.journal = Journal(folder, settings)
@@ -158,12 +168,21 @@ class _Run:
                 yield _Step(file)
 
     def _held_pixels(self, step: _Step) -> int:
-        return 0 if step.picture is None else self.predictor.held_pixels(step.picture)
+        if step.picture is None:
+            return 0
+        return max(
+            self.predictor.held_pixels(step.picture), self._kept_pixels and min(self._kept_pixels, step.picture.area)
+        )
+
+    @property
+    def _kept_pixels(self) -> int:
+        return KEPT_PIXELS if self.saver.pictures or self.crops else 0
 
     def _prepare(self, step: _Step) -> _Step:
         if step.picture is not None:
             try:
-                step.prepared = self.predictor.prepare(step.picture)
+                step.prepared = self.predictor.prepare(step.picture, self._kept_pixels)
+                step.decoded = step.prepared.pop("decoded", None)
             except UserError as error:
                 step.file.unread = True
                 self._report(str(error), step.file.source.path)
@@ -191,9 +210,11 @@ class _Run:
     def _draw(self, step: _Step) -> _Step:
         if step.result is not None and not step.file.undrawn:
             try:
-                step.drawn = self.saver.draw(step.file.source, step.result, step.rows)
+                reduction = self.predictor.reduction(step.result.picture)
+                step.drawn = self.saver.draw(step.file.source, step.result, step.rows, step.decoded, reduction)
             except Exception as error:  # whatever it is, the detections are worth more than their picture
                 self._report_undrawn(step.file, error)
+        step.decoded = None
         return step
 
     def _finish(self, step: _Step) -> None:

@@ -41,10 +41,11 @@ _TO_UPRIGHT = {
 pillow_heif.register_heif_opener()
 
 
-def read_image(source: ImageSource, pixel_rule: str = CONTENT) -> np.ndarray:
+def read_image(source: ImageSource, pixel_rule: str = CONTENT, reduction: int = 1) -> np.ndarray:
     """The upright picture as a writable (H, W, 3) uint8 RGB array. Transparent parts are white.
 
     ``pixel_rule`` decides what becomes of deep values and of a fourth band. A model needs its checkpoint's.
+    A JPEG file's sides are divided by ``reduction``, 1, 2, 4 or 8, as it is decoded. Other formats ignore that.
     """
     with _naming(source):
         if isinstance(source, Image.Image) and not _is_unread_file(source):
@@ -52,12 +53,12 @@ def read_image(source: ImageSource, pixel_rule: str = CONTENT) -> np.ndarray:
             turn = 1 if source.format == "TIFF" else _orientation(source)  # Pillow turns a TIFF as it decodes it
             return _upright(_to_rgb(source, pixel_rule), turn)
         with _opened(source) as file:
-            return _upright(*_decode(file, pixel_rule))
+            return _upright(*_decode(file, pixel_rule, reduction))
 
 
-def read_header(path: str | Path) -> tuple[int, int, int]:
+def read_header(path: str | Path | bytes) -> tuple[int, int, int]:
     """Upright width, upright height and EXIF orientation (1 to 8), without decoding any pixel."""
-    with _naming(path), open(path, "rb") as file:
+    with _naming(path), _opened(path) as file:
         if (page := tiff.first_page(file)) is not None:
             size, orientation = (page.imagewidth, page.imagelength), _page_orientation(page)
         else:
@@ -88,7 +89,7 @@ def input_size(height: int, width: int, size: int, max_size: int) -> tuple[int, 
     return max(1, int(height * scale + 0.5)), max(1, int(width * scale + 0.5))
 
 
-def _decode(file: BinaryIO, pixel_rule: str) -> tuple[Image.Image, int]:
+def _decode(file: BinaryIO, pixel_rule: str, reduction: int) -> tuple[Image.Image, int]:
     """The picture in RGB, and the orientation that is still to be applied."""
     if (page := tiff.first_page(file)) is not None:
         _check_size(page.imagewidth, page.imagelength)
@@ -100,6 +101,8 @@ def _decode(file: BinaryIO, pixel_rule: str) -> tuple[Image.Image, int]:
     orientation = _orientation(image)
     if pixel_rule == CONTENT and _has_deep_colour(image):
         return _decode_deep_colour(_content(file)), orientation
+    if reduction > 1 and image.format in ("JPEG", "MPO"):
+        image.draft(None, (image.width // reduction, image.height // reduction))
     try:
         image.load()
     except OSError:

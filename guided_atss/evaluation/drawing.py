@@ -80,9 +80,9 @@ class Canvas:
             self._paste_above(_label(label, size, _as_bytes(colour)), x0, y0)
 
     def add_mask(self, mask: np.ndarray, colour: Colour, opacity: float = 0.35) -> None:
-        """Tints where a boolean mask of the photo's size is set."""
+        """Tints where a boolean mask of the whole photo, at any size, is set."""
         cover = mask.view(np.uint8)
-        if self.zoom != 1:
+        if cover.shape != self.pixels.shape[:2]:
             cover = cv2.resize(cover, self.pixels.shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT).view(np.uint8)
         x, y, width, height = cv2.boundingRect(cover)
         if width:

@@ -16,7 +16,7 @@ from .streaming import windows
 if TYPE_CHECKING:
     from ..evaluation.coco import Evaluator
 
-Input = dict[str, Any]  # one prepared image, whose keys are its runner's own affair
+Input = dict[str, Any]  # one prepared image, whose keys are its runner's own affair. See ``keeps_photos``.
 Size = tuple[int, int]  # height and width
 
 
@@ -24,7 +24,8 @@ class Runner(ABC):
     """Detects in RGB arrays.
 
     Attributes:
-        keeps_photos: a prepared image holds all the pixels of its photo.
+        keeps_photos: a prepared image holds all the pixels of its photo. If not, its "height" and "width" are the
+            size to answer in, and may be changed.
         has_guidance: ``detect`` can also give guided anchors.
     """
 
@@ -42,6 +43,9 @@ class Runner(ABC):
     def settings(self) -> list:
         """As plain values, all that overrides may have changed."""
         return [self.info.size, self.info.max_size]
+
+    def may_drop_below(self, min_score: float) -> None:  # noqa: B027
+        """Allows ``detect`` to leave out lower scores, which may save work. A wrapper needs them for merging."""
 
     @abstractmethod
     def prepare(self, rgb: np.ndarray, size: Size | None = None) -> Input:

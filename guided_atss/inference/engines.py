@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,7 +14,7 @@ from ..utils.errors import UserError
 
 INPUT = "images"
 OUTPUTS = ["boxes", "scores", "classes", "counts"]
-RUNTIMES = "onnxruntime", "openvino"
+RUNTIMES = {"openvino": "OpenVINO", "onnxruntime": "ONNX Runtime"}  # the faster first
 
 Session = Callable[[np.ndarray], list[np.ndarray]]  # from INPUT to OUTPUTS; safe on any thread
 
@@ -37,17 +38,21 @@ def _threads() -> int:
     return int(given) if given.isdecimal() else 0
 
 
-def _onnxruntime(model: bytes) -> Session:
+def onnxruntime_session(model: bytes) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = _threads()
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def _onnxruntime(model: bytes) -> Session:
+    session = onnxruntime_session(model)
     return lambda images: session.run(OUTPUTS, {INPUT: images})
 
 
 def _openvino(model: bytes) -> Session:
-    core, one_at_a_time = import_openvino().Core(), threading.Lock()
+    core, one_at_a_time = openvino_core(), threading.Lock()
     # Unasked, it computes in bfloat16 where it can, boxes included.
     options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": _threads()}
     request = core.compile_model(core.read_model(model), "CPU", options).create_infer_request()
@@ -58,6 +63,12 @@ def _openvino(model: bytes) -> Session:
         return [outputs[name] for name in OUTPUTS]
 
     return run
+
+
+@cache
+def openvino_core() -> Any:
+    """One for the process. Each swaps the stack for signals, and if two end out of turn, the next signal crashes."""
+    return import_openvino().Core()
 
 
 def import_openvino() -> Any:

@@ -24,7 +24,7 @@ def is_onnx(path: str | Path) -> bool:
     return Path(path).suffix.lower() == ".onnx"
 
 
-def metadata_of(info: ModelInfo, threshold: float) -> dict[str, str]:
+def metadata_of(info: ModelInfo, threshold: float, padding: list[int]) -> dict[str, str]:
     return {
         "classes": json.dumps(info.output_classes),
         "category_ids": json.dumps(info.output_ids),
@@ -32,6 +32,7 @@ def metadata_of(info: ModelInfo, threshold: float) -> dict[str, str]:
         "max_size": str(info.max_size),
         "threshold": str(threshold),
         "pixel_rule": info.pixel_rule,
+        "padding": json.dumps(padding),
         "resize": RESIZE_RULE,
         INFO: json.dumps(dataclasses.asdict(info)),
     }
@@ -43,6 +44,10 @@ class OnnxFile:
     content: bytes
     info: ModelInfo
     threshold: float  # it reports no lower score
+    fixed_size: tuple[int, int] | None  # the height and width of its input, unless it takes any
+    padding: (
+        tuple[int, ...] | None
+    )  # the colour that fills the rest of that. Files checked only in ONNX Runtime have none.
 
     @classmethod
     def load(cls, path: str | Path) -> "OnnxFile":
@@ -64,7 +69,10 @@ class OnnxFile:
             if any(map(onnx.external_data_helper.uses_external_data, model.graph.initializer)):
                 raise ValueError("its weights are in other files")
             slots = model.graph.output[0].type.tensor_type.shape.dim[1].dim_value
-            return cls(name, content, _info_in(entries, slots), float(entries.get("threshold", 0)))
+            _, height, width, _ = (axis.dim_value for axis in model.graph.input[0].type.tensor_type.shape.dim)
+            padding = tuple(bytes(json.loads(entries["padding"]))) if "padding" in entries else None
+            threshold, fixed_size = float(entries.get("threshold", 0)), (height, width) if height and width else None
+            return cls(name, content, _info_in(entries, slots), threshold, fixed_size, padding)
         except Exception as error:  # damaged input can raise nearly anything
             fault = printable(first_line(error)).rstrip(".")
             raise UserError(f"{name}: damaged, or not written by `guided-atss export` ({fault}).") from None
@@ -79,6 +87,8 @@ class OnnxFile:
                 continue
             if key not in ("data.size", "data.max_size"):
                 raise UserError(f"{key} cannot be changed in an ONNX file. Give the override to `guided-atss export`.")
+            if self.fixed_size:
+                raise UserError(f"{self.name} has a fixed size. Export it again, with another --fixed-size or none.")
             if not (value.isdecimal() and 32 <= int(value) <= MAX_SIZE):
                 raise UserError(f"{key} is {value}. Give a whole number from 32 to {MAX_SIZE}.")
             sizes[key] = int(value)

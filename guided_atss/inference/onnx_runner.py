@@ -7,6 +7,7 @@ from PIL import Image
 
 from ..checkpoint.info import ModelInfo
 from ..evaluation.detections import Detections
+from ..utils.console import logger
 from ..utils.errors import UserError, first_line
 from .base import Input, Runner, Size
 from .engines import RUNTIMES, installed_runtimes, open_session, require
@@ -22,7 +23,7 @@ class OnnxRunner(Runner):
         if runtime not in ("auto", *RUNTIMES):
             raise UserError(f"The runtime '{runtime}' is unknown. Choose auto, {' or '.join(RUNTIMES)}.")
         if runtime == "auto":
-            runtime = (installed_runtimes() or RUNTIMES)[0]
+            runtime = next(iter(installed_runtimes()), "onnxruntime") if file.padding else "onnxruntime"
         require("Running an ONNX file", runtime)
         self.file, self.runtime = file, runtime
         try:
@@ -30,16 +31,28 @@ class OnnxRunner(Runner):
         except Exception as error:  # each library has its own kinds
             raise UserError(f"{file.name}: {runtime} cannot load it ({first_line(error)}). Export it again.") from None
 
+    def may_drop_below(self, min_score: float) -> None:
+        if 0 < min_score < self.file.threshold:
+            logger.warning(
+                f"{self.file.name} was exported with --threshold {self.file.threshold:g}, and gives no lower score."
+            )
+
     @property
     def info(self) -> ModelInfo:
         return self.file.info
 
     def prepare(self, rgb: np.ndarray, size: Size | None = None) -> Input:
         height, width = rgb.shape[:2]
-        size = size or self.info.input_size(height, width)
+        size, canvas = size or self.info.input_size(height, width), self.file.fixed_size
+        if canvas and (size[0] > canvas[0] or size[1] > canvas[1]):
+            scale = min(canvas[0] / height, canvas[1] / width)
+            size = max(1, round(height * scale)), max(1, round(width * scale))
         if size != (height, width):
             rgb = np.asarray(Image.fromarray(rgb).resize(size[::-1], Image.Resampling.BILINEAR))
-        return {"image": np.ascontiguousarray(rgb), "height": height, "width": width}
+        if canvas and size != canvas:
+            resized, rgb = rgb, np.full((*canvas, 3), self.file.padding or 0, np.uint8)
+            rgb[: size[0], : size[1]] = resized
+        return {"image": np.ascontiguousarray(rgb), "height": height, "width": width, "input_size": size}
 
     def detect(self, inputs: Sequence[Input], guidance: bool = False) -> list[Detections]:
         if guidance:
@@ -51,6 +64,6 @@ class OnnxRunner(Runner):
         *fields, (count,) = self.session(image[None])
         boxes, scores, classes = (field[0, :count] for field in fields)
         extent = np.array(size[::-1] * 2, np.float32)
-        boxes = np.minimum(boxes * (extent / np.array(image.shape[1::-1] * 2, np.float32)), extent)
+        boxes = np.minimum(boxes * (extent / np.array(item["input_size"][::-1] * 2, np.float32)), extent)
         found = Detections(boxes, scores, classes, size, are_proposals=self.info.only_proposes)
         return found.limited_to(self.info.max_detections)[(boxes[:, 2:] > boxes[:, :2]).all(1)]

@@ -1,5 +1,6 @@
 """All that a ``Predictor`` takes for a picture, and the way from each to RGB pixels."""
 
+import math
 import os
 import time
 from collections.abc import Iterator
@@ -13,11 +14,14 @@ import cv2
 import numpy as np
 from PIL import Image
 
+from ..checkpoint.info import ModelInfo
 from ..data.images import read_header, read_image
 from ..utils.errors import UserError
 from .video import VIDEO_SUFFIXES, VideoFrame, VideoReader
 
 PictureLike = str | os.PathLike | bytes | BinaryIO | Image.Image | np.ndarray
+OVERSAMPLING = 2  # decoded pixels for each of the model's, along a side
+LEAST_DECODED_SIDE = 960  # the longer, which is also that of a drawn picture
 
 
 @dataclass
@@ -51,6 +55,15 @@ class Picture:
         return cls(bytes(content))
 
     @cached_property
+    def file_size(self) -> tuple[int, int]:
+        """The upright height and width in an image file's header; else zeros."""
+        if isinstance(self.content, str | bytes):
+            with suppress(UserError):  # reading it will say so
+                width, height, _ = read_header(self.content)
+                return height, width
+        return 0, 0
+
+    @property
     def area(self) -> int:
         """Its number of pixels, where that is known without decoding it; else 0."""
         content = self.content
@@ -60,11 +73,17 @@ class Picture:
             return content.shape[0] * content.shape[1]
         if isinstance(content, Image.Image):
             return content.width * content.height
-        if isinstance(content, str):
-            with suppress(UserError):  # reading it will say so
-                width, height, _ = read_header(content)
-                return width * height
-        return 0
+        return math.prod(self.file_size)
+
+    def reduction(self, info: ModelInfo) -> int:
+        """How far a JPEG may be reduced as it is decoded, and leave the model's input the same within rounding."""
+        height, width = self.file_size
+        for factor in 8, 4, 2:
+            is_enough = max(height, width) >= factor * LEAST_DECODED_SIDE
+            is_exact = height % factor == width % factor == 0  # or the last pixels would reach past the border
+            if is_enough and is_exact and height >= factor * OVERSAMPLING * info.input_size(height, width)[0]:
+                return factor
+        return 1
 
     @property
     def place(self) -> dict[str, Any]:
@@ -73,7 +92,7 @@ class Picture:
         known = {"file_name": self.file_name, "frame": self.frame, "time": seconds}
         return {key: value for key, value in known.items() if value is not None}
 
-    def rgb(self, pixel_rule: str) -> np.ndarray:
+    def rgb(self, pixel_rule: str, reduction: int = 1) -> np.ndarray:
         content = self.content
         if content is None:
             raise UserError("This result has not kept its picture. Draw it with result.draw(picture).")
@@ -81,7 +100,7 @@ class Picture:
             return content.rgb()
         if isinstance(content, np.ndarray):
             return content[:, :, ::-1] if content.ndim == 3 else read_image(Image.fromarray(content), pixel_rule)
-        return read_image(content, pixel_rule)
+        return read_image(content, pixel_rule, reduction)
 
     def without_pixels(self) -> "Picture":
         return self if isinstance(self.content, str) else Picture(None, self.file_name, self.frame, self.time)

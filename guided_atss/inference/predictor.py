@@ -77,7 +77,7 @@ class Predictor:
         check_threshold(threshold)
         model = load_model(checkpoint, _as_texts(overrides) + ([] if size is None else [f"data.size={size}"]))
         self.info = model.info
-        self.classes, self.threshold, self.augment = self.info.classes, threshold, augment
+        self.classes, self.augment = self.info.classes, augment
         self.tile = self.info.tile if tile is None else tile
         possible = self.info.output_classes
         self.reported_classes = possible if classes is None else _known_classes(classes, possible)
@@ -87,6 +87,7 @@ class Predictor:
         self.checkpoints = [path for path in (checkpoint, proposals_from) if path is not None]
         self.detector = open_runner(model, device, precision, fast_paths, runtime, compile, proposals_from)
         self.runner = with_options(self.detector, tile=tile, augment=augment)
+        self.threshold = threshold
 
     def __call__(self, picture: PictureLike, guidance: bool = False) -> Result:
         """Detect in a file, its bytes, a PIL image, or an array: uint8 BGR as ``DefaultPredictor`` takes, or gray."""
@@ -109,11 +110,29 @@ class Predictor:
             return (self.run([self.prepare(picture)], guidance)[0] for picture in camera_pictures(source))
         return self._results(_pictures_in([source] if isinstance(source, str | os.PathLike) else source), guidance)
 
-    def prepare(self, picture: PictureLike | Picture) -> Input:
-        """Decode and shrink one picture; safe on any thread."""
+    @property
+    def threshold(self) -> float:
+        return self._threshold
+
+    @threshold.setter
+    def threshold(self, threshold: float) -> None:
+        self._threshold = threshold
+        self.runner.may_drop_below(threshold)
+
+    def prepare(self, picture: PictureLike | Picture, keep_up_to: int = 0) -> Input:
+        """Decode and shrink one picture; safe on any thread. The "decoded" pixels stay, if they are so few."""
         picture = Picture.of(picture)
         with budget.holding(picture.area):
-            return self.runner.prepare(picture.rgb(self.info.pixel_rule)) | {"picture": picture}
+            rgb = picture.rgb(self.info.pixel_rule, reduction := self.reduction(picture))
+            size = self.info.input_size(*picture.file_size) if reduction > 1 else None
+            item = self.runner.prepare(rgb, size) | {"picture": picture}
+        if reduction > 1:
+            item["height"], item["width"] = picture.file_size
+        return item | ({"decoded": rgb} if rgb.shape[0] * rgb.shape[1] <= keep_up_to else {})
+
+    def reduction(self, picture: Picture) -> int:
+        """By how much its sides are divided as it is decoded, if it is a JPEG file."""
+        return 1 if self.runner.keeps_photos else picture.reduction(self.info)
 
     def held_pixels(self, picture: Picture) -> int:
         """How many a prepared picture keeps in memory at full size."""

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from ..data.mapper import Mapper
 from ..evaluation.detections import Detections
 from ..modeling import GuidedAnchoring
 from ..modeling.meta_arch.base import DetectorBase, group_by_padded_size
+from ..modeling.thresholds import can_apply_early, early_threshold, place_of_threshold
 from ..runtime.acceleration import accelerate, choose_fast_paths, fuse_for_inference
 from ..runtime.cuda_graphs import retried_without_graphs
 from ..runtime.device import Runtime, explaining_out_of_memory
@@ -54,6 +56,14 @@ class InferenceRunner(Runner):
     @property
     def settings(self) -> list:
         return [self.spec.model, *super().settings, self.spec.test_proposals]
+
+    def may_drop_below(self, min_score: float) -> None:
+        if self.runtime.device.type == "cpu" and can_apply_early(self.model):  # a GPU's work has fixed shapes
+            setattr(*place_of_threshold(self.model), early_threshold(self._own_threshold, min_score))
+
+    @cached_property
+    def _own_threshold(self) -> float:
+        return getattr(*place_of_threshold(self.model))
 
     def prepare(self, rgb: np.ndarray, size: Size | None = None) -> Input:
         return self.spec.preprocessor(rgb, size)

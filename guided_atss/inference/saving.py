@@ -5,7 +5,9 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from fractions import Fraction
+from functools import cache, partial
 
 import numpy as np
 
@@ -22,8 +24,10 @@ CROPS = "crops"
 class PictureSaver:
     """``draw`` may run on threads. ``film`` then takes a video's frames in order."""
 
-    def __init__(self, folder: OutputFolder, pictures: bool, show_anchors: bool, classes: Sequence[str]) -> None:
-        self.folder, self.pictures, self.show_anchors = folder, pictures, show_anchors
+    def __init__(
+        self, folder: OutputFolder, pictures: bool, show_anchors: bool, full_size: bool, classes: Sequence[str]
+    ) -> None:
+        self.folder, self.pictures, self.show_anchors, self.full_size = folder, pictures, show_anchors, full_size
         # The suffix is there to be taken off, so that a dot in a class name stays.
         folders = distinct_names(re.sub(r"[^\w .+-]|^[ .]|[ .]$", "_", name) + ".x" for name in classes)
         self._crop_folders = dict(zip(classes, folders, strict=True))
@@ -40,21 +44,33 @@ class PictureSaver:
             ending = f"frame{row['frame']:06}-{number}" if "frame" in row else number
             row["crop"] = os.path.join(CROPS, self._crop_folders[row["category_name"]], f"{source.name}_{ending}.jpg")
 
-    def draw(self, source: Source, result: Prediction, rows: Sequence[dict]) -> list[np.ndarray]:
-        """Saves the rows' crops and an image's pictures. A video's pictures are returned."""
-        cropped = [row for row in rows if "crop" in row]
+    def draw(
+        self, source: Source, result: Prediction, rows: Sequence[dict], decoded: np.ndarray | None, reduction: int
+    ) -> list[np.ndarray]:
+        """Saves the rows' crops and an image's pictures. A video's pictures are returned.
+
+        The detections are drawn on the picture as it was ``decoded`` for the model, which is done again if need be.
+        """
+        cropped, found = [row for row in rows if "crop" in row], result.found
         if not (self.pictures or cropped):
             return []
         with budget.holding(result.picture.area):
-            photo, drawn = result.picture.rgb(result.info.pixel_rule), []
+            read, drawn = cache(partial(result.picture.rgb, result.info.pixel_rule)), []
+
+            def whole() -> np.ndarray:
+                return decoded if decoded is not None and decoded.shape[:2] == found.image_size else read(1)
+
             for row in cropped:
                 x, y, width, height = row["bbox"]
-                self._save(row["crop"], photo[int(y) : math.ceil(y + height), int(x) : math.ceil(x + width)])
+                self._save(row["crop"], whole()[int(y) : math.ceil(y + height), int(x) : math.ceil(x + width)])
             if self.pictures:
-                drawn.append(draw_detections(photo, result.found, result.info.output_classes))
+                photo = whole() if self.full_size else read(reduction) if decoded is None else decoded
+                found = replace(found, boxes=found.boxes * (len(photo) / found.image_size[0]))
+                drawn.append(draw_detections(photo, found, result.info.output_classes))
+                del photo
             if self.show_anchors:
-                drawn.append(draw_guidance(photo, result.found.output()["guidance"]))
-            del photo
+                drawn.append(draw_guidance(whole(), found.output()["guidance"]))
+            read.cache_clear()
             if result.picture.frame is not None:
                 return drawn
             for name in self.picture_names(source):

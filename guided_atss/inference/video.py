@@ -23,7 +23,7 @@ VIDEO_SUFFIXES = {
 _OPEN_OPTIONS = {"format_whitelist": "asf,avi,flv,h264,hevc,m4v,matroska,mov,mpeg,mpegts,mpegvideo,mxf,ogg"}
 _USUAL_FRAME_RATE = Fraction(25)
 _TICK = Fraction(1, 90_000)  # of the videos that are written, in seconds
-_BT601 = 6  # FFmpeg's number for the matrix with which it converts from RGB
+_BT601 = 6  # FFmpeg's number for the matrix with which OpenCV converts from RGB
 
 
 class Turn(NamedTuple):
@@ -178,7 +178,8 @@ class VideoWriter:
             rgb = np.pad(rgb, [(0, height % 2), (0, width % 2), (0, 0)], "edge")
         if self._last < 0:
             self._stream.height, self._stream.width = rgb.shape[:2]
-        frame = av.VideoFrame.from_ndarray(rgb, "rgb24")
+        planes: Any = cv2.cvtColor(rgb, cv2.COLOR_RGB2YUV_I420)  # faster than FFmpeg
+        frame = av.VideoFrame.from_ndarray(planes, "yuv420p")
         self._last = max(self._last + 1, round(time / _TICK))
         frame.pts, frame.time_base = self._last, _TICK
         self._durations[self._last] = round(duration / _TICK)

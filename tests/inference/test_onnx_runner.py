@@ -1,6 +1,7 @@
 """An exported file in ``predict``, ``eval`` and ``Predictor``, against the checkpoint that it came from."""
 
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -80,6 +81,13 @@ assert not {{"torch", "detectron2"}} & set(sys.modules)
     rows = json.loads((tmp_path / "out/predictions.json").read_text())
     assert len(rows) > 4 * 6 and (tmp_path / "out" / rows[0]["crop"]).is_file()
     assert Image.open(tmp_path / "out/0001.jpg").width == 640
+
+
+def test_a_signal_is_handled_after_two_predictors_end_out_of_turn(models):
+    first, second = (Predictor(models[1], runtime="openvino") for _ in range(2))
+    del first, second
+    with pytest.raises(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
 
 
 def test_a_file_with_only_the_documented_metadata_runs(models, tmp_path):

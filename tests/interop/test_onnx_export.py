@@ -4,6 +4,7 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+import cv2
 import numpy as np
 import onnx
 import pytest
@@ -17,9 +18,10 @@ from tiny import ATSS, CLASSES, GUIDED_ATSS, guided, random_boxes, shrinking, ti
 from guided_atss import Predictor, UserError
 from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.cli import main
+from guided_atss.inference.engines import OUTPUTS, RUNTIMES, onnxruntime_session, open_session
 from guided_atss.interop.onnx.graph import TensorDetector
-from guided_atss.interop.onnx.ops import OPSET, TRANSLATIONS
-from guided_atss.interop.onnx.verify import open_session, run_onnx, run_torch, verify
+from guided_atss.interop.onnx.ops import OPSET, TRANSLATIONS, translations
+from guided_atss.interop.onnx.verify import run_onnx, run_torch, verify
 from guided_atss.ops.nms import DROPPED, nms
 from guided_atss.utils.outputs import is_sealed
 
@@ -50,6 +52,18 @@ def noise(*shape):
     return np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
 
 
+def assert_clean(model):
+    stored = {tensor.name for tensor in model.graph.initializer}
+    assert {node.domain for node in model.graph.node} == {""} and not model.functions
+    assert not any("Sequence" in node.op_type or node.op_type == "BatchNormalization" for node in model.graph.node)
+    assert all(node.input[1] in stored for node in model.graph.node if node.op_type == "Conv")
+    assert {node.op_type for node in model.graph.node if "images" in node.input} <= {"Cast", "Shape"}
+
+
+def session_of(path, runtime="onnxruntime"):
+    return open_session(Path(path).read_bytes(), runtime)
+
+
 def assert_same(ours, theirs):
     """Stricter than the command's own check: every detection, though near ties may swap places."""
     for found, wanted in zip(ours, theirs, strict=True):
@@ -65,13 +79,17 @@ def test_a_file_of_standard_operators_matches_pytorch(name, tmp_path, monkeypatc
     detector, path = TensorDetector(tiny_model(*MODELS[name], lively=True)), tmp_path / "model.onnx"
     Checkpoint(tiny_spec(*MODELS[name]), detector.model.state_dict()).save(tmp_path / "model.pth")
     main(["export", str(tmp_path / "model.pth"), str(path)])
-    model, session = onnx.load(path), open_session(str(path))
-    assert {node.domain for node in model.graph.node} == {""} and not model.functions
+    model = onnx.load(path)
+    assert_clean(model)
     assert str(ROOT).encode() not in path.read_bytes()
 
-    for images in noise(1, 64, 96), noise(3, 161, 75), noise(1, 9, 20), noise(1, 40, 50) * 0:
-        assert_same(run_onnx(session, images), run_torch(detector, images))
-    assert all(map(len, run_onnx(session, noise(3, 161, 75))))
+    cases = [(images, run_torch(detector, images)) for images in (noise(1, 64, 96), noise(3, 161, 75), noise(1, 9, 20))]
+    assert all(map(len, cases[1][1]))
+    for session in (session_of(path, runtime) for runtime in RUNTIMES):
+        for images, wanted in cases:
+            assert_same(run_onnx(session, images), wanted)
+    blank = noise(1, 40, 50) * 0
+    assert_same(run_onnx(session, blank), run_torch(detector, blank))
 
     def with_bias(ending, value):
         changed = onnx.load(path)
@@ -80,13 +98,41 @@ def test_a_file_of_standard_operators_matches_pytorch(name, tmp_path, monkeypatc
         return changed
 
     if name.startswith("ga_"):  # no cell passes the location filter
-        outputs = open_session(with_bias("location.conv.bias", -1e3).SerializeToString()).run(
-            None, {"images": noise(2, 64, 64)}
-        )
-        assert not any(output.any() for output in outputs)
+        for runtime in RUNTIMES:
+            session = open_session(with_bias("location.conv.bias", -1e3).SerializeToString(), runtime)
+            assert not any(output.any() for output in session(noise(2, 64, 64)))
     else:
         with pytest.raises(UserError, match="agree on only"):
             verify(with_bias("cls_score.bias", -4.0), detector, 64)
+
+
+@pytest.mark.parametrize("name", ["fcos", "guided_atss", "ga_faster_rcnn"])
+def test_a_fixed_size_has_fixed_shapes_and_with_one_stage_runs_in_opencv(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(timm, "create_model", partial(timm.create_model, depth=1))
+    one_stage = name != "ga_faster_rcnn"
+    config = *MODELS[name], *["model.selector.max_detections=8", "model.selector.vote_threshold=0.5"] * one_stage
+    detector, path = TensorDetector(tiny_model(*config, lively=True)), tmp_path / "model.onnx"
+    Checkpoint(tiny_spec(*config), tiny_model(*config, lively=True).state_dict()).save(tmp_path / "model.pth")
+    main(["export", str(tmp_path / "model.pth"), str(path), "--fixed-size", "64", "90"])
+    assert_clean(model := onnx.load(path))
+    unsized = {node.op_type for node in model.graph.node} & {"NonZero", "NonMaxSuppression", "Shape"}
+    assert unsized == (set() if one_stage else {"NonMaxSuppression"})
+
+    def opencv(images):
+        net = cv2.dnn.readNetFromONNX(str(path))
+        net.setInput(images)
+        *fields, counts = net.forward(OUTPUTS)
+        return *fields, counts.ravel().astype(int)
+
+    (wanted,) = run_torch(detector, images := noise(1, 64, 90))
+    for session in [session_of(path), *[opencv] * one_stage]:
+        assert_same(run_onnx(session, images), [wanted])
+    predictor = Predictor(path, runtime="onnxruntime")
+    np.testing.assert_allclose(predictor(images[0, ..., ::-1])["instances"].scores, wanted[:, 4], atol=1e-4)
+    upright = predictor(noise(200, 50))["instances"].pred_boxes.tensor  # fills 16 of the 90 columns
+    assert (
+        predictor.prepare(noise(200, 50))["input_size"] == (64, 16) and (upright <= torch.tensor([50, 200] * 2)).all()
+    )
 
 
 def test_a_moved_run_without_its_data_predicts_and_exports_and_the_docs_example_runs(
@@ -131,10 +177,14 @@ class Suppress(torch.nn.Module):
 
 @pytest.fixture(scope="module")
 def suppress():
-    example = torch.rand(2, 5, 4), torch.rand(2, 5), torch.zeros(2, 5, dtype=torch.int64)
+    def session(count, **options):
+        example = torch.rand(*count, 4), torch.rand(*count), torch.zeros(*count, dtype=torch.int64)
+        program = torch.onnx.export(Suppress().eval(), example, opset_version=OPSET, **options)
+        return onnxruntime_session(program.model_proto.SerializeToString())
+
     axes = dict.fromkeys([0, 1], torch.export.Dim.DYNAMIC)
-    options = dict(dynamic_shapes=[axes] * 3, opset_version=OPSET, custom_translation_table=TRANSLATIONS)
-    return open_session(torch.onnx.export(Suppress().eval(), example, **options).model_proto.SerializeToString())
+    unrolled = session((1, 40), custom_translation_table=translations(unroll_nms=True))
+    return session((2, 5), dynamic_shapes=[axes] * 3, custom_translation_table=TRANSLATIONS), unrolled
 
 
 @given(images=st.integers(1, 3), count=st.integers(1, 40), dropped=st.floats(0, 1), seed=st.integers(0, 999))
@@ -146,8 +196,14 @@ def test_nms_keeps_the_same_boxes_in_onnx(suppress, images, count, dropped, seed
         scores=scores.masked_fill(scores <= dropped, DROPPED),
         groups=torch.randint(2, (images, count), generator=generator) * 64,
     )
-    (found,) = suppress.run(None, {name: value.numpy() for name, value in inputs.items()})
+    arrays = {name: value.numpy() for name, value in inputs.items()}
+    (found,) = suppress[0].run(None, arrays)
     assert found.tolist() == Suppress()(**inputs).tolist()
+
+    def first_of_40(array):
+        return np.pad(array[:1], [(0, 0), (0, 40 - count), (0, 0)][: array.ndim], constant_values=DROPPED)
+
+    assert suppress[1].run(None, {k: first_of_40(v) for k, v in arrays.items()})[0].tolist() == found[:1].tolist()
 
 
 def test_what_cannot_be_exported_is_refused_and_nothing_is_written(tmp_path):
@@ -171,7 +227,7 @@ def test_a_threshold_means_what_it_does_in_predict(tmp_path):
     scores = Predictor(checkpoint, device="cpu", precision="float32")(images[0, ..., ::-1])["instances"].scores
     threshold = float(scores[1]) - 1e-3  # above the default, which the override replaces
     main(["export", str(checkpoint), str(path), f"model.selector.score_threshold={threshold}"])
-    (found,) = run_onnx(open_session(str(path)), images)
+    (found,) = run_onnx(session_of(path), images)
     np.testing.assert_allclose(found[:, 4], scores[:2], rtol=1e-4)
     assert is_sealed(path)
     edited = onnx.load(path)
@@ -191,6 +247,6 @@ def test_proposals_with_very_low_scores_keep_their_order(tmp_path):
     Checkpoint(tiny_spec(*config), model.state_dict()).save(tmp_path / "model.pth")
     main(["export", str(tmp_path / "model.pth"), str(tmp_path / "model.onnx")])
     images = noise(1, 64, 96)
-    (ours,) = run_onnx(open_session(str(tmp_path / "model.onnx")), images)
+    (ours,) = run_onnx(session_of(tmp_path / "model.onnx"), images)
     (theirs,) = run_torch(TensorDetector(model), images)
     np.testing.assert_allclose(ours[:, 4], theirs[:, 4], rtol=1e-4)

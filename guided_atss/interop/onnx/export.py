@@ -1,10 +1,6 @@
 """From a detector to an ONNX model of standard operators. See docs/deployment.md."""
 
 import dataclasses
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 import onnx
@@ -16,8 +12,11 @@ from ...inference.engines import INPUT, OUTPUTS
 from ...inference.onnx_file import metadata_of
 from ...utils.errors import UserError, first_line
 from ...utils.outputs import sealed
+from .cleaning import cleaned
 from .graph import TensorDetector
-from .ops import OPSET, TRANSLATIONS, correct_bicubic
+from .nodes import quiet
+from .ops import OPSET, translations
+from .portable import make_portable
 
 LIMITS = "score_threshold", "min_score"
 _AXES = {0: "batch", 1: "height", 2: "width"}
@@ -25,17 +24,33 @@ _TRACED_SHAPE = (2, 300, 420, 3)  # no axis of any level has length 1, which tra
 
 
 def to_onnx(detector: TensorDetector, spec: ModelSpec) -> onnx.ModelProto:
-    example = torch.zeros(_TRACED_SHAPE, dtype=torch.uint8), torch.tensor(0.05), torch.tensor(0.3)
+    model, fixed = cleaned(_traced(detector)), detector.fixed_size
+    del model.graph.input[1:]
+    for name in LIMITS:
+        model.graph.initializer.add(name=name)
+    set_limits(model, detector.early_threshold, detector.min_score)
+    if fixed and detector.heads is None:
+        make_portable(model)
+    info = dataclasses.replace(spec.info, has_masks=False)
+    if fixed:
+        info = dataclasses.replace(info, size=min(fixed), max_size=max(fixed))
+    onnx.helper.set_model_props(model, metadata_of(info, detector.min_score, detector.padding))
+    return model
+
+
+def _traced(detector: TensorDetector) -> onnx.ModelProto:
+    fixed = detector.fixed_size
+    images = torch.zeros((1, *fixed, 3) if fixed else _TRACED_SHAPE, dtype=torch.uint8)
     try:
-        with _quiet(), torch.no_grad():
+        with quiet(), torch.no_grad():
             program = torch.onnx.export(
                 detector,
-                example,
+                (images, torch.tensor(0.05), torch.tensor(0.3)),
                 input_names=[INPUT, *LIMITS],
                 output_names=OUTPUTS,
-                dynamic_shapes=(_AXES, None, None),
+                dynamic_shapes=None if fixed else (_AXES, None, None),
                 opset_version=OPSET,
-                custom_translation_table=TRANSLATIONS,
+                custom_translation_table=translations(unroll_nms=bool(fixed) and detector.heads is None),
                 dynamo=True,
                 optimize=False,
                 verbose=False,
@@ -48,17 +63,7 @@ def to_onnx(detector: TensorDetector, spec: ModelSpec) -> onnx.ModelProto:
         reason = first_line(error.__cause__ or error)
         raise UserError(f"A part of this model has no form in ONNX: {reason}") from error
     model = program.model_proto
-    correct_bicubic(model.graph)
-    for entry in (*model.graph.node, *model.graph.input, *model.graph.output, model.graph):
-        del entry.metadata_props[:]  # stack traces, with the paths of this computer
     del model.graph.value_info[:]  # the tracer's formulas for shapes, which a runtime would take for names
-
-    del model.graph.input[1:]
-    for name in LIMITS:
-        model.graph.initializer.add(name=name)
-    set_limits(model, detector.threshold, detector.min_score)
-    info = dataclasses.replace(spec.info, has_masks=False)
-    onnx.helper.set_model_props(model, metadata_of(info, detector.min_score))
     return model
 
 
@@ -74,16 +79,3 @@ def set_limits(model: onnx.ModelProto, threshold: float, min_score: float) -> No
     for name, value in zip(LIMITS, (threshold, min_score), strict=True):
         (stored,) = (tensor for tensor in model.graph.initializer if tensor.name == name)
         stored.CopyFrom(onnx.numpy_helper.from_array(np.array(value, np.float32), name))
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter's remarks concern its own workings."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(before)

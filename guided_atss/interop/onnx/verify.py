@@ -1,16 +1,16 @@
-"""Runs an ONNX model in ONNX Runtime, against the detector that it came from."""
+"""Runs an ONNX model in each installed runtime, against the detector that it came from."""
 
 from collections.abc import Iterator
 
 import numpy as np
 import onnx
-import onnxruntime
 import torch
 from PIL import Image, ImageDraw
 
 from ...evaluation.objects import as_detections
+from ...inference.engines import RUNTIMES, Session, installed_runtimes, open_session
 from ...utils.errors import UserError
-from .export import INPUT, set_limits
+from .export import set_limits
 from .graph import TensorDetector
 
 BOX_TOLERANCE = 0.1  # pixels
@@ -19,40 +19,42 @@ TIE = 1e-6  # of the score: rounding decides between boxes this close
 MIN_AGREEMENT = 0.9  # rounding may tip a box over the NMS threshold, and that box then suppresses others
 
 
-def verify(model: onnx.ModelProto, detector: TensorDetector, size: int) -> tuple[int, int]:
-    """How many detections of the two sides have a match on the other, and how many there are.
+def verify(model: onnx.ModelProto, detector: TensorDetector, size: int) -> dict[str, tuple[int, int]]:
+    """For each installed runtime, how many detections of the two sides have a match on the other, and of how many.
 
     A trained model sees little in generated pictures, so the comparison is also made with no score threshold.
     """
     onnx.checker.check_model(model)
-    agreed = total = 0
-    for threshold, min_score in (0.0, 0.0), (detector.threshold, detector.min_score):  # the last stay in the model
-        set_limits(model, threshold, min_score)
-        session = open_session(model.SerializeToString())
-        for name, images in _cases(size):
-            with detector.asking(threshold):
-                pairs = zip(run_torch(detector, images, min_score), run_onnx(session, images), strict=True)
-            matched = np.concatenate([side for a, b in pairs for side in (_has_match(a, b), _has_match(b, a))])
-            if matched.sum() < np.floor(MIN_AGREEMENT * len(matched)) or (len(matched) and not matched.any()):
-                raise UserError(
-                    f"ONNX Runtime and PyTorch agree on only {matched.sum()} of {len(matched)} detections on {name}, "
-                    "so no file was written. Check that the model is trained and that its parts can be traced."
-                )
-            agreed, total = agreed + int(matched.sum()), total + len(matched)
+    cases, counts = list(_cases(size, detector.fixed_size)), {}
+    set_limits(model, 0.0, 0.0)
+    with detector.asking(0.0):
+        wanted = [run_torch(detector, images) for _, images in cases]
+    for runtime in installed_runtimes():
+        counts[RUNTIMES[runtime]] = _compare(model, runtime, cases, wanted)
+    set_limits(model, detector.early_threshold, detector.min_score)
+    _compare(model, "onnxruntime", cases[:1], [run_torch(detector, cases[0][1], detector.min_score)])
+    return counts
+
+
+def _compare(
+    model: onnx.ModelProto, runtime: str, cases: list[tuple[str, np.ndarray]], wanted: list[list[np.ndarray]]
+) -> tuple[int, int]:
+    session, agreed, total = open_session(model.SerializeToString(), runtime), 0, 0
+    for (name, images), theirs in zip(cases, wanted, strict=True):
+        pairs = zip(theirs, run_onnx(session, images), strict=True)
+        matched = np.concatenate([side for a, b in pairs for side in (_has_match(a, b), _has_match(b, a))])
+        if matched.sum() < np.floor(MIN_AGREEMENT * len(matched)) or (len(matched) and not matched.any()):
+            raise UserError(
+                f"{RUNTIMES[runtime]} and PyTorch agree on only {matched.sum()} of {len(matched)} detections on "
+                f"{name}, so no file was written. Check that the model is trained and that its parts can be traced."
+            )
+        agreed, total = agreed + int(matched.sum()), total + len(matched)
     return agreed, total
 
 
-def open_session(model: bytes | str) -> onnxruntime.InferenceSession:
-    """On as many threads as PyTorch has."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-
-
-def run_onnx(session: onnxruntime.InferenceSession, images: np.ndarray) -> list[np.ndarray]:
+def run_onnx(session: Session, images: np.ndarray) -> list[np.ndarray]:
     """Each image's detections as rows of x1, y1, x2, y2, score and class."""
-    outputs = zip(*session.run(None, {INPUT: images}), strict=True)
-    return [np.column_stack(fields)[:count] for *fields, count in outputs]
+    return [np.column_stack(fields)[:count] for *fields, count in zip(*session(images), strict=True)]
 
 
 def run_torch(detector: TensorDetector, images: np.ndarray, min_score: float = 0.0) -> list[np.ndarray]:
@@ -75,8 +77,11 @@ def _has_match(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     return (alike & (same_box | tied)).any(1)
 
 
-def _cases(size: int) -> Iterator[tuple[str, np.ndarray]]:
+def _cases(size: int, fixed_size: tuple[int, ...]) -> Iterator[tuple[str, np.ndarray]]:
     rng = np.random.default_rng(0)
+    if fixed_size:
+        yield "one image", _picture(rng, *fixed_size)[None]
+        return
     yield "one image", np.stack([_picture(rng, size, size + 21)])
     yield "a batch of three", np.stack([_picture(rng, 171, 110) for _ in range(3)])
     yield "a blank image", np.zeros((1, 64, 96, 3), np.uint8)

@@ -102,6 +102,16 @@ class DenseHead(nn.Module):
             box = cls if self.box_adaption is None else self.box_adaption(box, shapes, needed)
         return self._outputs(cls, box)
 
+    def above(self, features: Sequence[Tensor], threshold: float) -> Predictions:
+        """Of a head without adaption. A level with no class probability over the threshold skips its box tower."""
+        assert self.box_tower is not None
+        logits = [self.cls_score(self.cls_tower(level)) for level in features]
+        box = [
+            self.box_tower(level) if own.max().float().sigmoid() > threshold else level
+            for level, own in zip(features, logits, strict=True)
+        ]
+        return self._with_boxes(logits, box)
+
     def at(self, towers: Towers, guidance: Guidance | None, index: Tensor) -> Predictions:
         """Predictions for the ``(N, S)`` chosen anchors, equal to those of ``forward``."""
         if self.cls_adaption is None or self.kernel_size > 1 or self.scales is not None or self.per_cell > 1:
@@ -114,6 +124,9 @@ class DenseHead(nn.Module):
         return self._outputs([cls], [box])
 
     def _outputs(self, cls: Sequence[Tensor], box: Sequence[Tensor]) -> Predictions:
+        return self._with_boxes([self.cls_score(level) for level in cls], box)
+
+    def _with_boxes(self, logits: list[Tensor], box: Sequence[Tensor]) -> Predictions:
         def per_anchor(maps: list[Tensor]) -> Tensor:
             return flatten_levels(maps).float().unflatten(2, (self.per_cell, -1)).flatten(1, 2)
 
@@ -122,7 +135,7 @@ class DenseHead(nn.Module):
             scales = self.scales.unbind() if len(deltas) > 1 else [self.scales]  # ONNX cannot unbind into one
             deltas = [level.float() * scale for level, scale in zip(deltas, scales, strict=True)]
         centerness = None if self.centerness is None else per_anchor([self.centerness(level) for level in box])[..., 0]
-        return Predictions(per_anchor([self.cls_score(level) for level in cls]), per_anchor(deltas), centerness)
+        return Predictions(per_anchor(logits), per_anchor(deltas), centerness)
 
 
 def logit(probability: float) -> float:

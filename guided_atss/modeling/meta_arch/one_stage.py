@@ -2,8 +2,12 @@
 
 from typing import Any
 
+import torch
 from detectron2.structures import Boxes, Instances
 
+from ...ops.pyramid import level_shapes
+from ..dense.head import DenseHead
+from ..dense.selector import Selector
 from ..dense.stage import DenseOutput, DenseStage
 from ..structures import LossTerm
 from .base import Batch, DetectorBase, Inputs, image_sizes
@@ -17,10 +21,23 @@ class OneStageDetector(DenseStage, DetectorBase):
         self.fit_to(self.backbone.output_shape(), self.size_divisibility)
 
     def dense(self, batch: Batch) -> DenseOutput:
+        if batch.gt is None and batch.images.is_cpu and self._can_skip_box_towers:
+            features = self.features(batch)
+            maps = [features[name] for name in self.in_features]
+            predictions = self.head.above(maps, self.selector.score_threshold)
+            anchors = self.anchor_generator(level_shapes(maps), batch.image_sizes)
+            return DenseOutput({}, {}, self.selector(predictions, anchors, self.coder, batch.image_sizes))
         prepared = self.prepare(self.features(batch), batch.image_sizes)
         if batch.gt is not None:
             return DenseOutput({}, self.losses(prepared, batch.gt))
         return DenseOutput({}, {}, self.detect(prepared, self.selector), prepared.guidance)
+
+    @property
+    def _can_skip_box_towers(self) -> bool:
+        """A guide reads the box tower before there are scores, and a trace cannot look at them."""
+        is_plain = type(self.head) is DenseHead and type(self.selector) is Selector and self.guide is None
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        return is_plain and self.head.box_tower is not None and not (self.training or traced)
 
     def postprocess(self, output: DenseOutput, inputs: Inputs) -> tuple[list[Instances], dict[str, LossTerm]]:
         if output.detections is None:

@@ -1,0 +1,74 @@
+"""What the tensors of a float model hold on real images."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import NodeProto
+from onnx.helper import make_node
+
+from ...inference.engines import INPUT, onnxruntime_session
+from .nodes import Graph, attribute
+
+MAX_CHANNELS = 4096  # of a layer whose input's moments are gathered
+
+
+class Statistics(NamedTuple):
+    """By the name of a tensor."""
+
+    ranges: dict[str, np.ndarray]  # (images, 2, channels or 1): each image's lowest and highest values
+    moments: dict[str, np.ndarray]  # (channels, channels): the sums of products, over all cells or tokens
+
+
+def calibrate(model: onnx.ModelProto, names: Iterable[str], images: Iterable[np.ndarray]) -> Statistics:
+    """The named tensors' ranges, by channel where a matrix product reads them, and the moments of layers' inputs."""
+    model = copy.deepcopy(model)
+    graph, probes = Graph(model.graph), defaultdict[str, list[str]](list)
+
+    def add(op_type: str, *inputs: str, **attributes: Any) -> str:
+        model.graph.node.append(make_node(op_type, inputs, [f"probe_{len(model.graph.node)}"], **attributes))
+        return model.graph.node[-1].output[0]
+
+    def ints(*values: int) -> str:
+        return graph.store(f"probe_ints_{values}", np.array(values))
+
+    readers = {node.input[0]: node for node in graph.layers() if attribute(node, "group", 1) == 1}
+    for name in names:
+        reduced, layer = [name], readers.get(name)
+        if layer is not None and (channels := as_filters(graph, layer).shape[1]) <= MAX_CHANNELS:
+            is_map = layer.op_type == "Conv"
+            rows = add("Reshape", name, ints(channels, -1) if is_map else ints(-1, channels))
+            probes[name].append(add("Gemm", rows, rows, transA=int(not is_map), transB=int(is_map)))
+            reduced = [rows, ints(0)] if layer.op_type == "MatMul" else reduced
+        probes[name][:0] = add("ReduceMin", *reduced), add("ReduceMax", *reduced)
+    wanted = [probe for own in probes.values() for probe in own]
+    model.graph.output.extend(onnx.ValueInfoProto(name=probe) for probe in wanted)
+
+    session, ranges, moments = (
+        onnxruntime_session(model.SerializeToString()),
+        defaultdict(list),
+        dict[str, np.ndarray](),
+    )
+    for image in images:
+        values = dict(zip(wanted, session.run(wanted, {INPUT: image}), strict=True))
+        for name, own in probes.items():
+            low, high, *products = map(values.pop, own)
+            if (low <= high).all():  # in some images, a sparse layer gets no cell
+                ranges[name].append([low.ravel(), high.ravel()])
+                if products:
+                    moments[name] = np.add(products[0], moments.get(name, 0), out=products[0])
+    return Statistics({name: np.array(seen) for name, seen in ranges.items()}, moments)
+
+
+def is_transposed(layer: NodeProto) -> bool:
+    """Whether the layer's weight has its inputs first."""
+    return layer.op_type != "Conv" and not attribute(layer, "transB")
+
+
+def as_filters(graph: Graph, layer: NodeProto) -> np.ndarray:
+    """A layer's weight as ``(outputs, inputs, taps)``."""
+    weight = graph.value(layer.input[1])
+    return weight.T[..., None] if is_transposed(layer) else weight.reshape(*weight.shape[:2], -1)

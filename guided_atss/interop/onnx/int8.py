@@ -1,0 +1,150 @@
+"""From a float model to one whose convolutions and matrix products are in int8, by ONNX Runtime's quantiser.
+
+The result is in the QDQ form, which ONNX Runtime and OpenVINO both turn into integer kernels. Norms, attention, a
+ViT's residual stream, the values that output layers give, and all geometry stay in float32.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
+import onnx
+from onnx import NodeProto
+from onnx.helper import make_node
+from onnxruntime.quantization import QDQQuantizer, QuantType
+from onnxruntime.quantization.calibrate import CalibrationMethod, TensorsData
+from onnxruntime.quantization.quant_utils import add_infer_metadata
+
+from .calibration import Statistics, as_filters, calibrate, is_transposed
+from .nodes import LAYERS, Graph, attribute, quiet
+
+WEIGHT_LIMIT = 64  # 7 bits: without VNNI, a CPU saturates the sum of two products of a byte and a larger weight
+RANGE_PERCENTILE = 90  # of the images' extremes, so that one odd image does not coarsen the steps for all
+SMOOTHING = 0.5  # the share of a channel's spread that moves from a product's input into its weights
+DAMPING = 0.02  # of the mean square of a layer's inputs
+TAP_CORRELATION = 0.8  # assumed between the inputs of a grouped convolution's filter
+BETWEEN_CONVOLUTIONS = "Add", "MaxPool", "Relu", "Resize"
+
+
+def to_int8(model: onnx.ModelProto, images: Iterable[np.ndarray], output_layers: Sequence[str]) -> onnx.ModelProto:
+    """Calibrated on ``(1, H, W, 3)`` images. The names of the output layers' weights start with ``output_layers``."""
+    model = copy.deepcopy(model)
+    graph = Graph(model.graph)
+    ends = {node.output[0] for node in graph.layers() if node.input[1].startswith(tuple(output_layers))}
+    nodes = _quantizable(graph, ends)
+    seen = calibrate(model, dict.fromkeys(name for node in nodes for name in (node.input[0], node.output[0])), images)
+    nodes = [node for node in nodes if node.input[0] in seen.ranges]
+
+    sharing = defaultdict(list)  # a head's weights serve every level
+    for layer in (node for node in nodes if node.op_type in LAYERS):
+        if layer.op_type == "MatMul" and layer.input[0] in seen.moments:
+            _smooth(graph, layer, seen)
+        sharing[layer.input[1]].append(layer)
+    for layers in sharing.values():
+        _round_weight(graph, layers, seen)
+    names = [node.name for node in nodes]
+    graph.finish()
+    model = _quantized(model, names, seen)
+    _keep_in_float(Graph(model.graph), ends)
+    return model
+
+
+def _quantizable(graph: Graph, ends: Collection[str]) -> list[NodeProto]:
+    """The layers, and what joins convolutions, so that maps stay in bytes from one to the next."""
+    nodes = list(graph.layers())
+    maps = {node.output[0] for node in nodes if node.op_type == "Conv"}.difference(ends)
+    for node in graph.proto.node:
+        if node.op_type in BETWEEN_CONVOLUTIONS and maps.issuperset(node.input[: 2 if node.op_type == "Add" else 1]):
+            nodes.append(node)
+            maps.add(node.output[0])
+    return nodes
+
+
+def _smooth(graph: Graph, product: NodeProto, seen: Statistics) -> None:
+    """SmoothQuant (Xiao et al., ICML 2023): a ViT has a few very large channels, whose range all others must share."""
+    weight, ranges, moments = (
+        graph.value(product.input[1]),
+        seen.ranges[product.input[0]],
+        seen.moments[product.input[0]],
+    )
+    inputs, weights = (
+        reach.clip(min=1e-3 * reach.max() + 1e-12) for reach in (abs(ranges).max(1).mean(0), abs(weight).max(1))
+    )
+    scale = inputs**SMOOTHING / weights ** (1 - SMOOTHING)
+    factors = graph.store(f"{product.name}.smoothing", 1 / scale)
+    product.input[0] = graph.insert(make_node("Mul", [product.input[0], factors], [f"{product.name}.input"]), product)
+    product.input[1] = graph.store(f"{product.name}.weight", weight * scale[:, None])
+    seen.ranges[product.input[0]], seen.moments[product.input[0]] = ranges / scale, moments / np.outer(scale, scale)
+
+
+def _round_weight(graph: Graph, layers: Sequence[NodeProto], seen: Statistics) -> None:
+    """Moves a weight onto the quantiser's grid, which then has nothing left to round."""
+    first, filters = layers[0], as_filters(graph, layers[0])
+    if attribute(first, "group", 1) > 1:
+        filters = filters.reshape(len(filters), -1, 1)
+        moments = TAP_CORRELATION + (1 - TAP_CORRELATION) * np.eye(filters.shape[1])
+    elif first.input[0] in seen.moments:
+        moments = np.sum([seen.moments[layer.input[0]] for layer in layers], 0)
+    else:
+        return
+    rounded = compensated_rounding(filters, moments)
+    rounded = rounded[..., 0].T if is_transposed(first) else rounded.reshape(graph.constants[first.input[1]].dims)
+    graph.store(first.input[1], rounded)
+
+
+def compensated_rounding(filters: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    """GPTQ (Frantar et al., ICLR 2023): each input's weights make up for the rounding of those before.
+
+    Args:
+        filters: ``(outputs, inputs, taps)``. Each output's largest weight stays, as ``WEIGHT_LIMIT`` steps.
+        moments: ``(inputs, inputs)``.
+    """
+    outputs, inputs, taps = filters.shape
+    steps = abs(filters).max((1, 2), keepdims=True).clip(min=1e-30) / WEIGHT_LIMIT
+    exact = np.ascontiguousarray((filters / steps).transpose(1, 0, 2)).reshape(inputs, -1)
+    damped = moments.astype(np.float64) + (DAMPING * moments.diagonal().mean() + 1e-12) * np.eye(inputs)
+    factor = np.linalg.cholesky(damped[::-1, ::-1])[::-1, ::-1]  # upper, and times its transpose it is ``damped``
+    carried = (factor / factor.diagonal()).T.astype(np.float32, order="C")
+    errors = np.zeros_like(exact)
+    for row, weights in enumerate(exact):
+        wanted = np.where(abs(weights) < WEIGHT_LIMIT - 1e-3, weights + carried[row, :row] @ errors[:row], weights)
+        errors[row] = weights - wanted.round().clip(-WEIGHT_LIMIT, WEIGHT_LIMIT)
+    return (exact - errors).reshape(inputs, outputs, taps).transpose(1, 0, 2) * steps
+
+
+def _quantized(model: onnx.ModelProto, nodes: list[str], seen: Statistics) -> onnx.ModelProto:
+    def limits(ranges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        low, high = np.percentile([-ranges[:, 0].min(1), ranges[:, 1].max(1)], RANGE_PERCENTILE, axis=1)
+        return np.array(-low, np.float32), np.array(high, np.float32)
+
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    model = onnx.shape_inference.infer_shapes(model)
+    add_infer_metadata(model)
+    with quiet():
+        quantizer = QDQQuantizer(
+            model,
+            per_channel=True,
+            reduce_range=True,
+            weight_qType=QuantType.QInt8,
+            activation_qType=QuantType.QUInt8,
+            tensors_range=TensorsData(CalibrationMethod.MinMax, {k: limits(v) for k, v in seen.ranges.items()}),
+            nodes_to_quantize=nodes,
+            nodes_to_exclude=[],
+            op_types_to_quantize=[*LAYERS, *BETWEEN_CONVOLUTIONS],
+            extra_options={"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"], "ForceQuantizeNoInputCheck": True},
+        )
+        model = quantizer.quantize_model()
+        quantizer.model.topological_sort()
+    onnx.helper.set_model_props(model, metadata)
+    del model.graph.value_info[:]
+    return model
+
+
+def _keep_in_float(graph: Graph, names: Iterable[str]) -> None:
+    """Bypass the rounding of these tensors to bytes."""
+    for name in names:
+        for rounding in (node for node in graph.consumers[name] if node.op_type == "QuantizeLinear"):
+            for restoring in graph.consumers[rounding.output[0]]:
+                graph.redirect(restoring.output[0], name)
+    graph.finish()
