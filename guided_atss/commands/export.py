@@ -13,13 +13,12 @@ from ..config.settings import DataSettings
 from ..data.images import read_image
 from ..engine.scoring import main_score, spread
 from ..engine.training_data import TrainingData, checked, open_dataset
-from ..inference.engines import require
+from ..inference.engines import RUNTIMES, require
 from ..inference.onnx_file import OnnxFile
 from ..inference.onnx_runner import OnnxRunner
 from ..inference.options import with_options
 from ..inference.predictor import check_threshold
 from ..interop.onnx.graph import TensorDetector
-from ..modeling.roles import layer_prefixes
 from ..utils.console import console, logger
 from ..utils.errors import UserError
 from ..utils.files import replacing
@@ -95,11 +94,12 @@ def _in_int8(
     in_float = OnnxRunner(OnnxFile.of(model.SerializeToString(), "The float model"))
     with console.status("Calibrating"):
         images = _inputs(in_float, spread(data.train, CALIBRATION_IMAGES))
-        output_layers = [*layer_prefixes(detector, "output_layers"), *layer_prefixes(detector, "added_layers")]
-        model = to_int8(model, images, output_layers)
+        model = to_int8(model, images, detector.output_layers)
     in_int8 = OnnxRunner(OnnxFile.of(model.SerializeToString(), "The int8 model"))
 
-    logger.info(f"Scoring both models on the {len(data.val):,} images of '{data.val_name}' in {in_int8.runtime}.")
+    logger.info(
+        f"Scoring both models on the {len(data.val):,} images of '{data.val_name}' in {RUNTIMES[in_int8.runtime]}."
+    )
     (name, before, float_time), (_, after, int8_time) = (_score(runner, data.val) for runner in (in_float, in_int8))
     print(table(["", name, "ms per image"], [["float32", before, float_time], ["int8", after, int8_time]]))
     if not before:

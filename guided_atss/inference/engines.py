@@ -48,7 +48,7 @@ def onnxruntime_session(model: bytes) -> Any:
 
 def _onnxruntime(model: bytes) -> Session:
     session = onnxruntime_session(model)
-    return lambda images: session.run(OUTPUTS, {INPUT: images})
+    return lambda images: session.run(None, {INPUT: images})
 
 
 def _openvino(model: bytes) -> Session:
@@ -59,8 +59,7 @@ def _openvino(model: bytes) -> Session:
 
     def run(images: np.ndarray) -> list[np.ndarray]:
         with one_at_a_time:
-            outputs = request.infer({INPUT: images})
-        return [outputs[name] for name in OUTPUTS]
+            return list(request.infer({INPUT: images}).to_tuple())
 
     return run
 

@@ -77,7 +77,9 @@ def assert_same(ours, theirs):
 def test_a_file_of_standard_operators_matches_pytorch(name, tmp_path, monkeypatch):
     monkeypatch.setattr(timm, "create_model", partial(timm.create_model, depth=1))  # a ViT of one block
     detector, path = TensorDetector(tiny_model(*MODELS[name], lively=True)), tmp_path / "model.onnx"
-    Checkpoint(tiny_spec(*MODELS[name]), detector.model.state_dict()).save(tmp_path / "model.pth")
+    Checkpoint(tiny_spec(*MODELS[name]), tiny_model(*MODELS[name], lively=True).state_dict()).save(
+        tmp_path / "model.pth"
+    )
     main(["export", str(tmp_path / "model.pth"), str(path)])
     model = onnx.load(path)
     assert_clean(model)

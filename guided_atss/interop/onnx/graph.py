@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...modeling import OneStageDetector, TwoStageDetector
+from ...modeling.roles import layer_prefixes
 from ...modeling.structures import Detections
 from ...modeling.thresholds import KNOWN_HEADS, can_apply_early, early_threshold, place_of_threshold
 from ...ops.boxes import clip, nonempty
@@ -61,6 +62,12 @@ class TensorDetector(nn.Module):
     def early_threshold(self) -> float:
         """``threshold``, raised as far as changes nothing that reaches ``min_score``."""
         return early_threshold(self.threshold, self.min_score) if can_apply_early(self.model) else self.threshold
+
+    @property
+    def output_layers(self) -> list[str]:
+        """How the names of the weights start in the layers that give scores, boxes or offsets."""
+        roles = "output_layers", "added_layers"
+        return [f"model.{prefix}" for role in roles for prefix in layer_prefixes(self.model, role)]
 
     @property
     def padding(self) -> list[int]:
