@@ -68,7 +68,9 @@ def test_a_study_shares_resumes_and_tabulates_its_runs(study, scenes, tmp_path, 
     assert "The old table" in readme.read_text() and "| Gain (AR@100) |  |  | not run |" in readme.read_text()
     path.write_text(yaml.dump(content | dict(rows=rows[:2], claims=[])))
     study.main([*command, "--readme", "--only"])
-    assert re.match(r"Before\n<!-- mine -->\n### Mine\n.*Nothing kept.*mine.png\)\n<!-- end -->\nAfter", readme.read_text(), re.S)
+    assert re.match(
+        r"Before\n<!-- mine -->\n### Mine\n.*Nothing kept.*mine.png\)\n<!-- end -->\nAfter", readme.read_text(), re.S
+    )
     assert (tmp_path / "mine.png").exists()
     path.write_text(yaml.dump(content))
     study.main([*command, "--seeds", "0", "1", "--only"])

@@ -91,7 +91,7 @@ def plot_shapes(counts: dict[str, np.ndarray]) -> Figure:
             axes.stairs(100 * own / (own.sum() or 1), edges, label=name, fill=name == "Objects", alpha=0.7, lw=2)
         axes.set(xlabel=label, ylabel="Share, %")
         start += len(edges) - 1
-    axes.legend()
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=len(counts))
     return figure
 
 
