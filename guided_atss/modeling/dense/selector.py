@@ -62,11 +62,12 @@ class Selector:
 
         groups = classes if self.nms_within == "class" else chosen.strides.long()
         kept = nms(boxes, torch.where(live, scores, DROPPED), groups, self.nms_threshold, self.max_detections)
-        best = Detections(*(take(field, kept.clamp(min=0)) for field in (boxes, scores, classes, logits)), kept >= 0)
+        rows = kept.clamp(min=0)
+        best = Detections(take(boxes, rows), take(scores, rows), take(classes, rows), take(logits, rows), kept >= 0)
         if self.vote_threshold is None:
             return best
         overlaps = iou(best.boxes[:, :, None], boxes[:, None])  # (N, D, C)
-        voters = live[:, None] & (take(groups, kept.clamp(min=0))[..., None] == groups[:, None])
+        voters = live[:, None] & (take(groups, rows)[..., None] == groups[:, None])
         weights = voters * scores[:, None] ** 2 * (overlaps - self.vote_threshold).clamp(min=0)
         return best._replace(boxes=clip(_weighted_means(best.boxes, boxes, weights), image_sizes))
 
