@@ -21,6 +21,7 @@ from guided_atss.config.settings import DataSettings
 from guided_atss.data.images import read_image
 from guided_atss.engine.training_data import open_dataset
 from guided_atss.evaluation.coco import Evaluator
+from guided_atss.utils.allocator import keep_freed_memory
 
 
 def mosaic(records: list[dict], side: int, path: Path) -> tuple[dict, list[dict]]:
@@ -39,6 +40,7 @@ def mosaic(records: list[dict], side: int, path: Path) -> tuple[dict, list[dict]
 
 def measure(checkpoint: Path, records: list[dict], tile: int, piece: tuple[int, int]) -> list[float]:
     """AP; AP once each box is clipped to the piece that holds its centre, as the labels are; CPU seconds; peak MiB."""
+    keep_freed_memory()  # as the commands do
     predictor = Predictor(checkpoint, tile=tile)
     start = time.process_time()
     results = predictor.batch([record["file_name"] for record in records])

@@ -18,7 +18,8 @@ from .views import FINEST_STRIDE, Tiling
 
 __all__ = ["Report", "check_dataset", "contact_sheet"]
 
-SMALL, AMPLE = 16, 32  # pixels of the input along an object's side: hard to detect, and enough
+SMALL, ENOUGH, AMPLE = 16, 24, 32  # pixels of the input along an object's side
+FEW_BOXES = 10  # a class with fewer does not decide the tile
 MAX_EXAMPLES = 100
 
 
@@ -93,16 +94,22 @@ def check_dataset(
 
 def _advice_on_tiles(records: list[dict], tiling: Tiling) -> Iterator[str]:
     """Where a quarter of the objects are small, and tiles would show them twice as large without enlarging a photo."""
-    scaled = zip(records, map(tiling.scale, records), strict=True)
-    objects = [(a["bbox"], scale) for record, scale in scaled for a in record["annotations"] if not a["iscrowd"]]
+    objects = [
+        (annotation["bbox"], annotation["category_id"], scale)
+        for record, scale in zip(records, map(tiling.scale, records), strict=True)
+        for annotation in record["annotations"]
+        if not annotation["iscrowd"]
+    ]
     if not objects:
         return
-    boxes, scales = map(np.array, zip(*objects, strict=True))
+    boxes, classes, scales = map(np.array, zip(*objects, strict=True))
     sides = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(1))
     small = sides * scales < SMALL
     if small.mean() < 0.25:
         return
-    tile = max(tiling.size, 32 * round(tiling.size * np.quantile(sides, 0.25) / AMPLE / 32))
+    usual = [np.median(sides[classes == index]) for index in np.flatnonzero(np.bincount(classes) >= FEW_BOXES)]
+    shrinking = min([np.quantile(sides, 0.25) / AMPLE, *(side / ENOUGH for side in usual)])
+    tile = max(tiling.size, 32 * round(tiling.size * shrinking / 32))
     if tiling.size / tile >= 2 * np.median(scales[small]):
         yield f"{small.mean():.0%} of the objects are under {SMALL} pixels once resized. Train with --tile {tile}."
 

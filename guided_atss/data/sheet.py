@@ -48,7 +48,7 @@ def contact_sheet(dataset: Dataset, path: str | Path, count: int = 16) -> None:
         raise UserError(f"{path}: cannot be written ({error}). Choose a .jpg or .png in a writable folder.") from None
 
 
-def _shown_part(record: dict) -> list[int]:
+def shown_part(record: dict) -> list[int]:
     """Left, top, width and height: the whole photo, or a part round one object if most would be too small to judge."""
     photo = np.array([record["width"], record["height"]])
     boxes = np.reshape([annotation["bbox"] for annotation in record["annotations"]], (-1, 2, 2))
@@ -62,7 +62,7 @@ def _shown_part(record: dict) -> list[int]:
 
 def _tile(record: dict, split: str, classes: list[str]) -> Image.Image:
     caption = f"{split}: {os.path.basename(record['file_name'])}"
-    left, top, width, height = _shown_part(record)
+    left, top, width, height = shown_part(record)
     if (width, height) != (record["width"], record["height"]):
         caption += f", from ({left}, {top})"
     scale = TILE / max(width, height)

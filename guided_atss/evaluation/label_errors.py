@@ -11,6 +11,7 @@ from .overlaps import overlapping_pairs
 SAME_OBJECT_IOU = 0.5
 MIN_SCORE = 0.1
 MIN_CONFIDENCE = 0.5
+HESITATION = 2 / 3  # of a detection's score: a model that gives a label's own class more does not contradict it
 NO_LABEL = -1
 
 
@@ -65,7 +66,10 @@ def _judged(record: dict, rows: Sequence[Row]) -> tuple[np.ndarray, ...]:
     meet = (first < count) & (second >= count)
     found, under = first[meet], second[meet] - count
     labels[found] = under
-    agrees[found[classes[found] == label_classes[under]]] = True
+    support, own = np.zeros(len(annotations)), classes[found] == label_classes[under]
+    agrees[found[own]] = True
+    np.maximum.at(support, under[own], scores[found[own]])
+    kept[found[~agrees[found] & (support[under] > HESITATION * scores[found])]] = False
     centres = (boxes[:, :2] + boxes[:, 2:]) / 2
     for crowd in (a["bbox"] for a in annotations if a.get("iscrowd")):  # its objects need no labels
         kept &= agrees | ~((centres >= crowd[:2]) & (centres <= crowd[2:])).all(1)

@@ -6,9 +6,11 @@ from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
+from detectron2.structures import Boxes
 from PIL import Image
 
 from ..data.images import read_image
+from ..data.sheet import shown_part
 from ..utils.console import logger
 from ..utils.files import staging
 from ..utils.text import Cell, printable, table
@@ -147,11 +149,18 @@ def _draw_worst_images(diagnosis: Diagnosis, path: Path) -> None:
     for index in np.argsort(-(missed + wrong), kind="stable")[:WORST_IMAGES]:
         file_name = diagnosis.records[index]["file_name"]
         objects, found, photo = diagnosis.objects[index], diagnosis.detections(index), read_image(file_name)
+        lost = objects.gt_boxes.tensor[objects.found_at < diagnosis.threshold]
+        mistakes = [{"bbox": box} for box in [*lost.tolist(), *found.pred_boxes.tensor[~found.right].tolist()]]
+        x, y, width, height = shown_part(diagnosis.records[index] | {"annotations": mistakes})
         for instances, boxes, good, colour in (
             (objects, objects.gt_boxes, objects.found_at >= diagnosis.threshold, YELLOW),
             (found, found.pred_boxes, found.right, RED),
         ):
-            canvas = Canvas(photo, PANEL)
+            canvas = Canvas(photo[y : y + height, x : x + width], PANEL)
+            boxes = Boxes(boxes.tensor - boxes.tensor.new_tensor([x, y, x, y]))
+            boxes.clip((height, width))
+            shown = boxes.nonempty()
+            instances, boxes, good = instances[shown], boxes[shown], good[shown]
             canvas.add_boxes(boxes[good], [GREEN] * int(good.sum()))
             canvas.add_boxes(
                 boxes[~good], [colour] * int((~good).sum()), labels_of(instances[~good], diagnosis.classes)

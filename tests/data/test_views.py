@@ -102,3 +102,10 @@ def test_the_check_advises_tiles_where_they_would_help(tmp_path, side, size, til
     dataset = Dataset(["spot"], [1], {"train": [photo_with(tmp_path / "a.png", [[0, 0, side, side]])]})
     problems = check_dataset(dataset, short_side=size, max_size=size * 4 // 3, tile=tile).problems
     assert [p.message.partition("Train with ")[2] for p in problems if p.kind is Kind.NEEDS_TILES] == advice
+
+
+def test_the_advised_tile_also_suits_a_rarer_small_class(tmp_path):
+    record = photo_with(tmp_path / "a.png", [[x, 0, x + 64, 64] for x in range(90)])
+    record["annotations"] += [dict(bbox=[x, 0, x + 32, 32], category_id=1, iscrowd=0) for x in range(10)]
+    summary = check_dataset(Dataset(["a", "b"], [1, 2], {"train": [record]}), short_side=96, max_size=128).summary()
+    assert "--tile 128." in summary

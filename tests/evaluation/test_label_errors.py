@@ -22,6 +22,8 @@ def test_the_report_ranks_what_a_reliable_class_contradicts(tmp_path):
     records.append(record(20, [A, B, CROWD], [1, 0, 0], crowd=[2], file_name=photo))
     boxes = [[11, 10, 50, 50], STRAY, STRAY, B, B, [130, 130, 160, 160]]
     found.append(detections(boxes, [0, 0, 1, 0, 1, 0], [0.7, 0.6, 0.5, 0.7, 0.6, 0.9]))
+    records.append(record(21, [A], [1], file_name=photo))
+    found.append(detections([A, A], [0, 1], [0.7, 0.6]))  # it only hesitates
     write_report(evaluated(records, [{"instances": f} for f in found], ["cat", "dog"])[0], tmp_path / "report")
 
     rows = list(csv.reader((tmp_path / "report/label_errors.csv").read_text("utf-8-sig").splitlines()))[1:]

@@ -27,7 +27,8 @@ class LabelledSet:
     def coco(self) -> Files:
         usable = all(type(value) is int and value > 0 for value in self.category_ids)  # CVAT takes 0 for no class
         ids = self.category_ids if usable else range(1, len(self.classes) + 1)
-        images, annotations = [], []
+        images: list[dict] = []
+        annotations: list[dict] = []
         for image_id, record in enumerate(self.records, 1):
             images.append(dict(id=image_id, file_name=_name(record), width=record["width"], height=record["height"]))
             for annotation in record["annotations"]:
