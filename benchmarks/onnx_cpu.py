@@ -1,84 +1,150 @@
-"""The CPU time of an exported model in ONNX Runtime, beside that of `Predictor`, both in float32.
+"""The CPU time and the AP of models as checkpoints, and as ONNX files in float32 and in int8.
 
-python benchmarks/onnx_cpu.py CHECKPOINT_OR_CONFIG... [--image PHOTO] [--size PX] [--repeats N]
+OMP_NUM_THREADS=1 python benchmarks/onnx_cpu.py CHECKPOINT_OR_CONFIG... [yolo11n yolo11s] --data DATA
 
-Both get one resized image, on the threads that OMP_NUM_THREADS allows. A config has random weights, with which a guided
-model keeps far more cells than a trained one does, and is slower.
+All contenders take turns on the same validation photos, stretched to the model's size and max_size. A config gets
+random weights, with which a guided model keeps more cells than a trained one. YOLO11 has random weights too, and needs
+Ultralytics; its bare network is timed, with no NMS, after the same cleaning and quantising.
 """
 
 import argparse
+import io
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
+from PIL import Image
 
 from guided_atss import Predictor, load_config
 from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.checkpoint.spec import ModelSpec
-from guided_atss.commands.export import export
+from guided_atss.commands.export import CALIBRATION_IMAGES, calibration_inputs, divided_data
 from guided_atss.config.settings import DataSettings, read_settings
 from guided_atss.data.images import read_image
-from guided_atss.data.inputs import resize
-from guided_atss.data.scenes import write_scenes
-from guided_atss.interop.onnx.verify import open_session, run_onnx
+from guided_atss.engine.scoring import main_score, spread
+from guided_atss.engine.training_data import TrainingData
+from guided_atss.inference.engines import INPUT, RUNTIMES, installed_runtimes, open_session
+from guided_atss.inference.loading import load_checkpoint
+from guided_atss.inference.onnx_file import OnnxFile
+from guided_atss.inference.onnx_runner import OnnxRunner
+from guided_atss.interop.onnx.cleaning import cleaned
+from guided_atss.interop.onnx.export import to_onnx
+from guided_atss.interop.onnx.graph import TensorDetector
+from guided_atss.interop.onnx.int8 import to_int8
+from guided_atss.interop.onnx.nodes import quiet
+from guided_atss.interop.onnx.ops import OPSET
+from guided_atss.utils.allocator import keep_freed_memory
 
-CLASSES = 80
-
-
-def checkpoint_of(name: str) -> Checkpoint:
-    if name.endswith(".pth"):
-        return Checkpoint.load(name)
-    cfg, ids = load_config(name), list(range(CLASSES))
-    spec = ModelSpec.of(cfg.model, read_settings(DataSettings, cfg), list(map(str, ids)), ids)
-    torch.manual_seed(0)
-    return Checkpoint(spec, spec.build().state_dict())
-
-
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+Work = Callable[[np.ndarray], object]  # on one image, (1, H, W, 3)
+PRECISIONS = "float32", "bfloat16"
 
 
-def compare(checkpoint: Checkpoint, photo: np.ndarray, folder: Path, repeats: int) -> str:
-    checkpoint.save(folder / "model.pth")
-    export(checkpoint, folder / "model.onnx")
-    size = checkpoint.spec.preprocessor.input_size(*photo.shape[:2])
-    rgb = resize(torch.from_numpy(photo).permute(2, 0, 1), size).permute(1, 2, 0).contiguous().numpy()
-    bgr = rgb[:, :, ::-1].copy()
-    predictor = Predictor(folder / "model.pth", device="cpu", precision="float32")
-    session = open_session(str(folder / "model.onnx"))
-    rounds = [
-        (seconds(lambda: predictor(bgr)), seconds(lambda: run_onnx(session, rgb[None]))) for _ in range(repeats + 2)
+def photos(records: list[dict], count: int, height: int, width: int) -> list[np.ndarray]:
+    images = (Image.fromarray(read_image(record["file_name"])) for record in spread(records, count))
+    return [np.array(image.resize((width, height)))[None] for image in images]
+
+
+def sessions(in_float: onnx.ModelProto, in_int8: onnx.ModelProto) -> list[Work]:
+    return [
+        open_session(model.SerializeToString(), name) for model in (in_float, in_int8) for name in installed_runtimes()
     ]
-    ours, theirs = (1000 * statistics.median(times) for times in zip(*rounds[2:], strict=True))  # after warming up
-    return f"{size[1]}x{size[0]} | {ours:.0f} | {theirs:.0f} | {(folder / 'model.onnx').stat().st_size / 1e6:.0f}"
+
+
+def milliseconds(contenders: list[Work], images: list[np.ndarray]) -> list[float]:
+    """In turns, so that a busy spell slows all alike. The first image only warms up."""
+    seconds: list[list[float]] = [[] for _ in contenders]
+    for image in images:
+        for work, own in zip(contenders, seconds, strict=True):
+            start = time.process_time()
+            work(image)
+            own.append(time.process_time() - start)
+    return [1000 * statistics.median(own[1:]) for own in seconds]
+
+
+def ours(name: str, args: argparse.Namespace, data: TrainingData, folder: Path) -> list[str]:
+    if is_trained := name.endswith(".pth"):
+        checkpoint = load_checkpoint(name, args.set)
+        data = divided_data(checkpoint, DataSettings(args.data))
+    else:
+        cfg = load_config(name, args.set)
+        spec = ModelSpec.of(cfg.model, read_settings(DataSettings, cfg), data.classes, data.category_ids)
+        checkpoint = Checkpoint(spec, spec.build().state_dict())
+    checkpoint.save(folder / "model.pth")
+    detector = TensorDetector(checkpoint.build())
+    in_float = to_onnx(detector, checkpoint.spec)
+
+    def runner(model: onnx.ModelProto) -> OnnxRunner:
+        return OnnxRunner(OnnxFile.of(model.SerializeToString(), name))
+
+    images = calibration_inputs(runner(in_float), spread(data.train, CALIBRATION_IMAGES if is_trained else 2))
+    in_int8 = to_int8(in_float, images, detector.output_layers)
+
+    def predict(predictor: Predictor, image: np.ndarray) -> None:
+        predictor(image[0, ..., ::-1])
+
+    predictors = [
+        partial(predict, Predictor(folder / "model.pth", device="cpu", precision=kind)) for kind in PRECISIONS
+    ]
+    height, width = checkpoint.spec.size, checkpoint.spec.max_size
+    times = milliseconds(predictors + sessions(in_float, in_int8), photos(data.val, args.repeats + 1, height, width))
+    scores = ["", ""]
+    if is_trained and args.score:
+        scores = [f"{main_score(runner(m).score(spread(data.val, args.score))[0])[1]:.2f}" for m in (in_float, in_int8)]
+    return [f"{height}x{width}", *(f"{value:.0f}" for value in times), *scores]
+
+
+def yolo(name: str, args: argparse.Namespace, data: TrainingData) -> list[str]:
+    from ultralytics.nn.tasks import DetectionModel
+
+    class FromBytes(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.network = DetectionModel(f"{name}.yaml", nc=len(data.classes), verbose=False)
+
+        def forward(self, images: torch.Tensor) -> torch.Tensor:
+            return self.network((images.float() / 255).permute(0, 3, 1, 2))[0]
+
+    model, images = FromBytes(), photos(data.val, args.repeats + 1, *args.yolo_size)
+    with torch.no_grad():  # statistics under which random weights give values of a usual size
+        torch.optim.swa_utils.update_bn([torch.from_numpy(images[0]).permute(0, 3, 1, 2) / 255], model.network)
+    model.eval().network.fuse(verbose=False)
+    with quiet():
+        example = (torch.from_numpy(images[0]),)
+        torch.onnx.export(model, example, file := io.BytesIO(), input_names=[INPUT], opset_version=OPSET, dynamo=False)
+    in_float = cleaned(onnx.ModelProto.FromString(file.getvalue()))
+    head = f"network.model.{len(model.network.model) - 1}"
+    ends = [f"{head}.dfl", *(f"{head}.{tower}.{level}.2." for tower in ("cv2", "cv3") for level in range(3))]
+    times = milliseconds(sessions(in_float, to_int8(in_float, images[:2], ends)), images)
+    return ["x".join(map(str, args.yolo_size)), "", "", *(f"{value:.0f}" for value in times), "", ""]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+", metavar="CHECKPOINT_OR_CONFIG")
-    parser.add_argument("--image", type=Path, metavar="PHOTO", help="default: a generated scene")
-    parser.add_argument("--size", type=int, metavar="PX", help="the shorter side; default: the model's")
-    parser.add_argument("--repeats", type=int, default=10, metavar="N")
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="an override for each of ours")
+    parser.add_argument("--score", type=int, default=1000, metavar="N", help="validation images at most; 0 for no AP")
+    parser.add_argument("--repeats", type=int, default=7, metavar="N")
+    parser.add_argument("--yolo-size", type=int, nargs=2, default=[448, 608], metavar=("H", "W"))
     args = parser.parse_args()
+    keep_freed_memory()  # as the commands do
+    torch.manual_seed(0)
+    data = TrainingData.load(DataSettings(args.data), needs_proposals=False)
 
-    print(f"Median of {args.repeats} runs on {torch.get_num_threads()} threads\n")
-    print("| Model | Input | `Predictor`, ms | ONNX Runtime, ms | File, MB |\n|" + "---|" * 5)
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        write_scenes(folder, {"scene": 1}, size=(640, 480))
-        photo = read_image(args.image or next((folder / "scene").iterdir()))
-        for name in args.models:
-            checkpoint = checkpoint_of(name)
-            if args.size:
-                sizes = [f"data.size={args.size}", f"data.max_size={2 * args.size}"]
-                checkpoint.spec = checkpoint.spec.overridden(sizes)
-            print(f"| {name} | {compare(checkpoint, photo, folder, args.repeats)} |", flush=True)
+    columns = ["Model", "Input", *(f"`Predictor`, {kind}" for kind in PRECISIONS)]
+    columns += [f"{RUNTIMES[name]}, {kind}" for kind in ("float32", "int8") for name in installed_runtimes()]
+    columns += ["AP, float32", "AP, int8"]
+    print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+    for name in args.models:
+        with tempfile.TemporaryDirectory() as folder:
+            cells = yolo(name, args, data) if name.startswith("yolo") else ours(name, args, data, Path(folder))
+        print(f"| {' | '.join([name, *cells])} |", flush=True)
 
 
 if __name__ == "__main__":

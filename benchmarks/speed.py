@@ -35,19 +35,22 @@ def main() -> None:
     parser.add_argument("--train", nargs="*", type=int, default=[2], metavar="BATCH")
     parser.add_argument("--infer", nargs="*", type=int, default=[1], metavar="BATCH")
     parser.add_argument("--size", nargs=2, type=int, default=[800, 1333], metavar=("HEIGHT", "WIDTH"))
-    parser.add_argument("--ours", nargs="*", default=["default"], choices=["default", "plain", "compiled"])
+    parser.add_argument(
+        "--ours", nargs="*", default=["default"], choices=["default", "plain", "compiled", "onnx", "int8"]
+    )
     parser.add_argument("--mmdetection", nargs="*", default=SETTINGS, choices=[*SETTINGS, "amp+channels-last+compiled"])
     parser.add_argument("--detectron2", nargs="*", default=SETTINGS[-1:], choices=SETTINGS)
     parser.add_argument("--cells-kept", type=float, default=0.1, help="the share that passes the location filter")
     parser.add_argument("--boxes", help="JSON: for each image, rows of class, cx, cy, w, h from 0 to 1")
     parser.add_argument("--seconds", type=float, default=2, help="the least time spent measuring one row")
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     args = parser.parse_args()
 
     contenders = [("guided_atss", sys.executable, "ours.py", variant) for variant in args.ours]
     contenders += [("MMDetection", args.peer, "mmdetection.py", variant) for variant in args.mmdetection if args.peer]
     contenders += [("Detectron2", sys.executable, "stock_detectron2.py", variant) for variant in args.detectron2]
     works = [(True, batch) for batch in args.train] + [(False, batch) for batch in args.infer]
-    common = {key: getattr(args, key) for key in ("device", "seconds", "cells_kept", "boxes")}
+    common = {key: getattr(args, key) for key in ("device", "seconds", "cells_kept", "boxes", "cpu_time")}
     print("| Model | Work | Contender | Images/s | Peak GiB | Our speed-up |", "|---|---|---|---:|---:|---:|", sep="\n")
     for model, (training, batch) in itertools.product(args.models, works):
         ours = None

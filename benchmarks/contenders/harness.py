@@ -30,6 +30,7 @@ class Job:
     seconds: float
     cells_kept: float
     boxes: str | None
+    cpu_time: bool = False
 
     @classmethod
     def from_argv(cls) -> "Job":
@@ -55,15 +56,15 @@ class Job:
 
     def measure(self, work: Callable[[], object]) -> None:
         """Print images per second, the median of at least three timings, and the process's peak memory."""
-        cuda = self.device == "cuda"
+        cuda, clock = self.device == "cuda", time.process_time if self.cpu_time else time.perf_counter
 
         def timed(repeats: int) -> float:
-            started = time.perf_counter()
+            started = clock()
             for _ in range(repeats):
                 work()
             if cuda:
                 torch.cuda.synchronize()
-            return (time.perf_counter() - started) / repeats
+            return (clock() - started) / repeats
 
         timed(5 if cuda else 1)
         times, deadline = [], time.perf_counter() + self.seconds

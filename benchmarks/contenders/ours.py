@@ -1,5 +1,6 @@
 """Our paper configs, through the objects that ``Trainer`` and ``Predictor`` use."""
 
+import numpy as np
 import torch
 from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import EventStorage
@@ -11,10 +12,25 @@ from guided_atss.checkpoint.spec import ModelSpec
 from guided_atss.config.settings import DataSettings
 from guided_atss.engine.solver import build_optimizer
 from guided_atss.engine.step import Step
+from guided_atss.inference.engines import Session, installed_runtimes, open_session
 from guided_atss.inference.runner import InferenceRunner, load_runner
+from guided_atss.interop.onnx.graph import TensorDetector
 from guided_atss.runtime.acceleration import accelerate, choose_fast_paths
 from guided_atss.runtime.device import Runtime
 from guided_atss.utils.allocator import keep_freed_memory
+
+
+def exported(checkpoint: Checkpoint, images: np.ndarray) -> Session:
+    """In the runtime that ``predict`` would choose."""
+    from guided_atss.interop.onnx.export import to_onnx
+    from guided_atss.interop.onnx.int8 import to_int8
+
+    detector = TensorDetector(checkpoint.build())
+    model = to_onnx(detector, checkpoint.spec)
+    if job.variant == "int8":
+        model = to_int8(model, images[:, None], detector.output_layers)
+    return open_session(model.SerializeToString(), installed_runtimes()[0])
+
 
 job = Job.from_argv()
 compiled, fast_paths = job.variant == "compiled", "off" if job.variant == "plain" else "auto"
@@ -48,5 +64,11 @@ else:
     roles = ["location", "location", "classes", "rois"]
     calibrate(job, lambda: detector(inputs), zip(roles, map(modules.get, names), strict=True))
     checkpoint = Checkpoint(spec, model.state_dict())
-    detector = load_runner(checkpoint, job.device, compiled=compiled, fast_paths=fast_paths)
-    job.measure(lambda: detector(inputs))
+    if job.variant in ("onnx", "int8"):
+        session = exported(
+            checkpoint, images := torch.stack([item["image"] for item in inputs]).movedim(1, 3).contiguous().numpy()
+        )
+        job.measure(lambda: session(images))
+    else:
+        detector = load_runner(checkpoint, job.device, compiled=compiled, fast_paths=fast_paths)
+        job.measure(lambda: detector(inputs))

@@ -60,7 +60,7 @@ def export(
 
     refuse_to_replace(path, is_sealed)
     detector = TensorDetector(checkpoint.build(), threshold, fixed_size)
-    data = _load_data(checkpoint, int8_data) if int8_data else None
+    data = divided_data(checkpoint, int8_data) if int8_data else None
     if getattr(detector.heads, "mask_on", False):
         logger.warning("The file will give boxes only: masks are not exported.")
     with replacing(path) as file:
@@ -77,7 +77,7 @@ def export(
     logger.info(f"Wrote {path}, of {path.stat().st_size / 1e6:.1f} MB.")
 
 
-def _load_data(checkpoint: Checkpoint, settings: DataSettings) -> TrainingData:
+def divided_data(checkpoint: Checkpoint, settings: DataSettings) -> TrainingData:
     """Divided as in training, so that the model is not scored on what it has seen."""
     dataset = open_dataset(settings)
     names = dataset.training_split_names(settings.train_split, settings.val_split)
@@ -93,7 +93,7 @@ def _in_int8(
 
     in_float = OnnxRunner(OnnxFile.of(model.SerializeToString(), "The float model"))
     with console.status("Calibrating"):
-        images = _inputs(in_float, spread(data.train, CALIBRATION_IMAGES))
+        images = calibration_inputs(in_float, spread(data.train, CALIBRATION_IMAGES))
         model = to_int8(model, images, detector.output_layers)
     in_int8 = OnnxRunner(OnnxFile.of(model.SerializeToString(), "The int8 model"))
 
@@ -112,7 +112,7 @@ def _in_int8(
     return model
 
 
-def _inputs(runner: OnnxRunner, records: Sequence[dict]) -> Iterator[np.ndarray]:
+def calibration_inputs(runner: OnnxRunner, records: Sequence[dict]) -> Iterator[np.ndarray]:
     """For each record, one of the arrays that the model would be given: with tiles, mostly a tile."""
     rng, given = np.random.default_rng(0), list[np.ndarray]()
 

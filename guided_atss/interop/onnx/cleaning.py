@@ -17,6 +17,7 @@ def cleaned(model: onnx.ModelProto) -> onnx.ModelProto:
     """With no sequences, constants computed once, and batch norms folded into their convolutions."""
     result = _optimized(_optimized(model))  # the first pass expands some operators only as it ends
     _split_without_sequences(Graph(result.graph))
+    _rejoin_hard_swish(Graph(result.graph))
     del result.opset_import[:]
     result.opset_import.extend(entry for entry in model.opset_import if not entry.domain)
     for entry in (*result.graph.node, *result.graph.input, *result.graph.output, result.graph):
@@ -47,6 +48,16 @@ def _split_without_sequences(graph: Graph) -> None:
         graph.insert(make_node("Split", split.input, parts, axis=attribute(split, "axis", 0)), split)
         for pick in picks:
             graph.redirect(pick.output[0], parts[int(graph.value(pick.input[1]))])
+    graph.finish()
+
+
+def _rejoin_hard_swish(graph: Graph) -> None:
+    """ONNX Runtime has split it in two, of which OpenVINO runs one slowly."""
+    for gate in (node for node in graph.proto.node if node.op_type == "HardSigmoid"):
+        is_usual = np.allclose([attribute(gate, "alpha", 0.2), attribute(gate, "beta", 0.5)], [1 / 6, 0.5])
+        for product in graph.consumers[gate.output[0]]:
+            if is_usual and product.op_type == "Mul" and gate.input[0] in product.input:
+                product.op_type, product.input[:] = "HardSwish", gate.input
     graph.finish()
 
 

@@ -36,6 +36,10 @@ def to_int8(model: onnx.ModelProto, images: Iterable[np.ndarray], output_layers:
     seen = calibrate(model, dict.fromkeys(name for node in nodes for name in (node.input[0], node.output[0])), images)
     nodes = [node for node in nodes if node.input[0] in seen.ranges]
 
+    for name, ranges in seen.ranges.items():
+        if {node.op_type for node in graph.consumers[name]} == {"HardSwish"}:  # which is 0 below this
+            seen.ranges[name] = ranges.clip(min=-3)
+
     sharing = defaultdict(list)  # a head's weights serve every level
     for layer in (node for node in nodes if node.op_type in LAYERS):
         if layer.op_type == "MatMul" and layer.input[0] in seen.moments:
@@ -46,6 +50,7 @@ def to_int8(model: onnx.ModelProto, images: Iterable[np.ndarray], output_layers:
     names = [node.name for node in nodes]
     graph.finish()
     model = _quantized(model, names, seen)
+    _normalize_bytes(Graph(model.graph))
     _keep_in_float(Graph(model.graph), ends)
     return model
 
@@ -139,6 +144,22 @@ def _quantized(model: onnx.ModelProto, nodes: list[str], seen: Statistics) -> on
     onnx.helper.set_model_props(model, metadata)
     del model.graph.value_info[:]
     return model
+
+
+def _normalize_bytes(graph: Graph) -> None:
+    """A GroupNorm undoes any shift and scale of its input, so it can read the bytes as they are."""
+    for norm in (node for node in graph.proto.node if node.op_type == "InstanceNormalization"):
+        grouping = graph.producers[norm.input[0]]
+        restoring = graph.producers[grouping.input[0]]
+        if (restoring.op_type, grouping.op_type) == ("DequantizeLinear", "Reshape"):
+            as_is = graph.store("one", np.array(1, np.float32)), graph.store("zero", np.array(0, np.uint8))
+            reading = make_node("DequantizeLinear", [restoring.input[0], *as_is], [f"{norm.name}.bytes"])
+            grouping.input[0] = graph.insert(reading, grouping)
+            for shape in (node for node in graph.consumers[restoring.output[0]] if node.op_type == "Shape"):
+                shape.input[0] = restoring.input[0]
+            (epsilon,) = norm.attribute  # the exporter states it
+            epsilon.f /= graph.value(restoring.input[1]).item() ** 2
+    graph.finish()
 
 
 def _keep_in_float(graph: Graph, names: Iterable[str]) -> None:
