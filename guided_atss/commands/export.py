@@ -102,6 +102,8 @@ def _in_int8(
     )
     (name, before, float_time), (_, after, int8_time) = (_score(runner, data.val) for runner in (in_float, in_int8))
     print(table(["", name, "ms per image"], [["float32", before, float_time], ["int8", after, int8_time]]))
+    if int8_time > float_time:
+        logger.warning(f"Here int8 is the slower in {RUNTIMES[in_int8.runtime]}. See docs/deployment.md.")
     if not before:
         raise UserError(f"The model has an {name} of 0 on this data, so int8 cannot be judged. Give its own data.")
     if not before - after <= max_loss:

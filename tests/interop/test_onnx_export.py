@@ -129,6 +129,9 @@ def test_a_fixed_size_has_fixed_shapes_and_with_one_stage_runs_in_opencv(name, t
     (wanted,) = run_torch(detector, images := noise(1, 64, 90))
     for session in [session_of(path), *[opencv] * one_stage]:
         assert_same(run_onnx(session, images), [wanted])
+    for options in {"augment": True}, {"size": 128}:
+        with pytest.raises(UserError, match="has a fixed size"):
+            Predictor(path, runtime="onnxruntime", **options)
     predictor = Predictor(path, runtime="onnxruntime")
     np.testing.assert_allclose(predictor(images[0, ..., ::-1])["instances"].scores, wanted[:, 4], atol=1e-4)
     upright = predictor(noise(200, 50))["instances"].pred_boxes.tensor  # fills 16 of the 90 columns

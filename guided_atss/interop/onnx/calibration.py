@@ -24,7 +24,7 @@ class Statistics(NamedTuple):
 
 
 def calibrate(model: onnx.ModelProto, names: Iterable[str], images: Iterable[np.ndarray]) -> Statistics:
-    """The named tensors' ranges, by channel where a matrix product reads them, and the moments of layers' inputs."""
+    """The named tensors' ranges, by channel where a layer reads them, and the moments of layers' inputs."""
     model = copy.deepcopy(model)
     graph, probes = Graph(model.graph), defaultdict[str, list[str]](list)
 
@@ -35,14 +35,16 @@ def calibrate(model: onnx.ModelProto, names: Iterable[str], images: Iterable[np.
     def ints(*values: int) -> str:
         return graph.store(f"probe_ints_{values}", np.array(values))
 
-    readers = {node.input[0]: node for node in graph.layers() if attribute(node, "group", 1) == 1}
+    readers = {node.input[0]: node for node in graph.layers()}
     for name in names:
         reduced, layer = [name], readers.get(name)
-        if layer is not None and (channels := as_filters(graph, layer).shape[1]) <= MAX_CHANNELS:
-            is_map = layer.op_type == "Conv"
+        if layer is not None:
+            is_map, groups = layer.op_type == "Conv", attribute(layer, "group", 1)
+            channels = groups * as_filters(graph, layer).shape[1]
             rows = add("Reshape", name, ints(channels, -1) if is_map else ints(-1, channels))
-            probes[name].append(add("Gemm", rows, rows, transA=int(not is_map), transB=int(is_map)))
-            reduced = [rows, ints(0)] if layer.op_type == "MatMul" else reduced
+            if groups == 1 and channels <= MAX_CHANNELS:
+                probes[name].append(add("Gemm", rows, rows, transA=int(not is_map), transB=int(is_map)))
+            reduced = reduced if layer.op_type == "Gemm" else [rows, ints(int(is_map))]
         probes[name][:0] = add("ReduceMin", *reduced), add("ReduceMax", *reduced)
     wanted = [probe for own in probes.values() for probe in own]
     model.graph.output.extend(onnx.ValueInfoProto(name=probe) for probe in wanted)
@@ -72,3 +74,8 @@ def as_filters(graph: Graph, layer: NodeProto) -> np.ndarray:
     """A layer's weight as ``(outputs, inputs, taps)``."""
     weight = graph.value(layer.input[1])
     return weight.T[..., None] if is_transposed(layer) else weight.reshape(*weight.shape[:2], -1)
+
+
+def as_weight(graph: Graph, layer: NodeProto, filters: np.ndarray) -> np.ndarray:
+    """The inverse of ``as_filters``."""
+    return filters[..., 0].T if is_transposed(layer) else filters.reshape(graph.constants[layer.input[1]].dims)

@@ -1,7 +1,8 @@
 """From a float model to one whose convolutions and matrix products are in int8, by ONNX Runtime's quantiser.
 
 The result is in the QDQ form, which ONNX Runtime and OpenVINO both turn into integer kernels. Norms, attention, a
-ViT's residual stream, the values that output layers give, and all geometry stay in float32.
+ViT's residual stream, the values that output layers give or that lie beside a depthwise
+convolution, and all geometry stay in float32.
 """
 
 import copy
@@ -16,12 +17,13 @@ from onnxruntime.quantization import QDQQuantizer, QuantType
 from onnxruntime.quantization.calibrate import CalibrationMethod, TensorsData
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
-from .calibration import Statistics, as_filters, calibrate, is_transposed
+from .calibration import Statistics, as_filters, as_weight, calibrate
 from .nodes import LAYERS, Graph, attribute, quiet
 
 WEIGHT_LIMIT = 64  # 7 bits: without VNNI, a CPU saturates the sum of two products of a byte and a larger weight
 RANGE_PERCENTILE = 90  # of the images' extremes, so that one odd image does not coarsen the steps for all
-SMOOTHING = 0.5  # the share of a channel's spread that moves from a product's input into its weights
+SMOOTHING = 0.5  # the share of a channel's spread that moves from a layer's input into its weights
+FLOOR = 0.01  # of the widest channel's range
 DAMPING = 0.02  # of the mean square of a layer's inputs
 TAP_CORRELATION = 0.8  # assumed between the inputs of a grouped convolution's filter
 BETWEEN_CONVOLUTIONS = "Add", "MaxPool", "Relu", "Resize"
@@ -32,17 +34,15 @@ def to_int8(model: onnx.ModelProto, images: Iterable[np.ndarray], output_layers:
     model = copy.deepcopy(model)
     graph = Graph(model.graph)
     ends = {node.output[0] for node in graph.layers() if node.input[1].startswith(tuple(output_layers))}
+    uneven = _with_uneven_inputs(graph)
+    ends |= {_layer_before(graph, layer).output[0] for layer in uneven}
     nodes = _quantizable(graph, ends)
     seen = calibrate(model, dict.fromkeys(name for node in nodes for name in (node.input[0], node.output[0])), images)
     nodes = [node for node in nodes if node.input[0] in seen.ranges]
 
-    for name, ranges in seen.ranges.items():
-        if {node.op_type for node in graph.consumers[name]} == {"HardSwish"}:  # which is 0 below this
-            seen.ranges[name] = ranges.clip(min=-3)
-
     sharing = defaultdict(list)  # a head's weights serve every level
     for layer in (node for node in nodes if node.op_type in LAYERS):
-        if layer.op_type == "MatMul" and layer.input[0] in seen.moments:
+        if layer in uneven or (layer.op_type == "MatMul" and layer.input[0] in seen.moments):
             _smooth(graph, layer, seen)
         sharing[layer.input[1]].append(layer)
     for layers in sharing.values():
@@ -53,6 +53,31 @@ def to_int8(model: onnx.ModelProto, images: Iterable[np.ndarray], output_layers:
     _normalize_bytes(Graph(model.graph))
     _keep_in_float(Graph(model.graph), ends)
     return model
+
+
+def _with_uneven_inputs(graph: Graph) -> list[NodeProto]:
+    """Depthwise convolutions, and the layers after them. No sum over channels has evened out their inputs' ranges."""
+    pairs = ((layer, _layer_before(graph, layer)) for layer in graph.layers() if layer.op_type == "Conv")
+    return [
+        layer
+        for layer, before in pairs
+        if before.op_type == "Conv" and (_is_depthwise(graph, layer) or _is_depthwise(graph, before))
+        if len(graph.consumers[layer.input[1]]) == 1
+        and (attribute(layer, "group", 1) == 1 or _is_depthwise(graph, layer))
+    ]
+
+
+def _layer_before(graph: Graph, layer: NodeProto) -> NodeProto:
+    """The node whose output reaches the layer, through any activation and gate."""
+    node = graph.producers[layer.input[0]]
+    while node.op_type in ("Clip", "HardSwish", "Mul", "Relu") and node.input[0] in graph.producers:
+        node = graph.producers[node.input[0]]
+    return node
+
+
+def _is_depthwise(graph: Graph, conv: NodeProto) -> bool:
+    weight = graph.constants.get(conv.input[1])
+    return weight is not None and weight.dims[0] == attribute(conv, "group", 1) > 1 == weight.dims[1]
 
 
 def _quantizable(graph: Graph, ends: Collection[str]) -> list[NodeProto]:
@@ -66,21 +91,30 @@ def _quantizable(graph: Graph, ends: Collection[str]) -> list[NodeProto]:
     return nodes
 
 
-def _smooth(graph: Graph, product: NodeProto, seen: Statistics) -> None:
-    """SmoothQuant (Xiao et al., ICML 2023): a ViT has a few very large channels, whose range all others must share."""
-    weight, ranges, moments = (
-        graph.value(product.input[1]),
-        seen.ranges[product.input[0]],
-        seen.moments[product.input[0]],
-    )
-    inputs, weights = (
-        reach.clip(min=1e-3 * reach.max() + 1e-12) for reach in (abs(ranges).max(1).mean(0), abs(weight).max(1))
-    )
-    scale = inputs**SMOOTHING / weights ** (1 - SMOOTHING)
-    factors = graph.store(f"{product.name}.smoothing", 1 / scale)
-    product.input[0] = graph.insert(make_node("Mul", [product.input[0], factors], [f"{product.name}.input"]), product)
-    product.input[1] = graph.store(f"{product.name}.weight", weight * scale[:, None])
-    seen.ranges[product.input[0]], seen.moments[product.input[0]] = ranges / scale, moments / np.outer(scale, scale)
+def _smooth(graph: Graph, layer: NodeProto, seen: Statistics) -> None:
+    """SmoothQuant (Xiao et al., ICML 2023): the weights take over some of the spread between the input's channels.
+
+    A depthwise convolution takes all of it, as each of its channels has a step of its own.
+    """
+    source, filters, is_conv = layer.input[0], as_filters(graph, layer), layer.op_type == "Conv"
+    ranges, is_depthwise = seen.ranges[source], is_conv and _is_depthwise(graph, layer)
+    if ranges.shape[2] == 1:
+        return
+    scale = _floored(np.percentile(abs(ranges).max(1), RANGE_PERCENTILE, axis=0))
+    if not is_depthwise:
+        scale = scale**SMOOTHING / _floored(abs(filters).max((0, 2))) ** (1 - SMOOTHING)
+    factors = graph.store(f"{layer.name}.smoothing", 1 / (scale[:, None, None] if is_conv else scale))
+    layer.input[0] = graph.insert(make_node("Mul", [source, factors], [f"{layer.name}.input"]), layer)
+    scaled = filters * (scale[:, None, None] if is_depthwise else scale[:, None])
+    layer.input[1] = graph.store(f"{layer.name}.weight", as_weight(graph, layer, scaled))
+    seen.ranges[layer.input[0]] = ranges / scale
+    if source in seen.moments:
+        seen.moments[layer.input[0]] = seen.moments[source] / np.outer(scale, scale)
+
+
+def _floored(reach: np.ndarray) -> np.ndarray:
+    """A channel that calibration finds dead may yet come to life."""
+    return reach.clip(min=FLOOR * reach.max() + 1e-12).astype(np.float32)
 
 
 def _round_weight(graph: Graph, layers: Sequence[NodeProto], seen: Statistics) -> None:
@@ -93,9 +127,7 @@ def _round_weight(graph: Graph, layers: Sequence[NodeProto], seen: Statistics) -
         moments = np.sum([seen.moments[layer.input[0]] for layer in layers], 0)
     else:
         return
-    rounded = compensated_rounding(filters, moments)
-    rounded = rounded[..., 0].T if is_transposed(first) else rounded.reshape(graph.constants[first.input[1]].dims)
-    graph.store(first.input[1], rounded)
+    graph.store(first.input[1], as_weight(graph, first, compensated_rounding(filters, moments)))
 
 
 def compensated_rounding(filters: np.ndarray, moments: np.ndarray) -> np.ndarray:
