@@ -71,4 +71,4 @@ def test_an_object_gets_one_label_unless_that_is_overridden(run, scenes):
 
 def test_an_export_remembers_both(run):
     info = Checkpoint.load(run / "model_best.pth").info
-    assert info.tile and info.one_label and _info_in(metadata_of(info, 0.0, padding=32), 30) == info
+    assert info.tile and info.one_label and _info_in(metadata_of(info, 0.0, padding=[124, 116, 104]), 30) == info
