@@ -163,7 +163,11 @@ class VideoWriter:
     def __init__(self, path: str | Path, frame_rate: Fraction | int) -> None:
         self._container = av.open(f"file:{path}", "w", "mp4", container_options={"movflags": "faststart"})
         # Without B-frames, packets come in the order of their frames, and uneven times give the right length.
-        options = {"preset": "ultrafast", "crf": "23", "coder": "cabac", "bf": "0"}
+        options = {
+            "preset": "ultrafast",
+            "qp": "24",
+            "bf": "0",
+        }  # a fixed quantiser takes half the time of a rate factor
         self._stream: Any = self._container.add_stream("h264", frame_rate, options)
         self._stream.pix_fmt = "yuv420p"
         self._stream.codec_context.time_base = self._stream.time_base = _TICK
