@@ -66,6 +66,8 @@ def evaluate(
         raise UserError(f"'{name}' has no labelled object to score. Give --output DIR to get its detections.")
     if isinstance(model, Checkpoint):
         model.spec.raise_detection_limit(records, info.tile if tile is None else tile)
+    else:
+        model.warn_if_above(0)  # AP counts them all
     runner = open_runner(model, device, precision, fast_paths, runtime)
     detector = with_options(runner, tile=tile, augment=augment)
     logger.info(f"Scoring the split '{name}' on {runner.runtime}.")

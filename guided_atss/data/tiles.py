@@ -24,9 +24,15 @@ def tile_shape(height: int, width: int, tile: int, aspect: float) -> tuple[int, 
     return min(rows, height), min(columns, width)
 
 
-def tile_windows(height: int, width: int, tile: int, aspect: float) -> list[Window]:
-    """Evenly spread tiles of one size. One, if it is enough."""
+def tile_windows(
+    height: int, width: int, tile: int, aspect: float, canvas: tuple[int, int] | None = None
+) -> list[Window]:
+    """Evenly spread tiles of one size. One, if it is enough. They have the shape of any fixed ``canvas``."""
     rows, columns = tile_shape(height, width, tile, aspect)
+    if canvas:
+        rows, columns = (
+            min(side, own * tile // min(canvas)) for side, own in zip((height, width), canvas, strict=True)
+        )
     tops, lefts = _starts(height, rows, OVERLAP * tile), _starts(width, columns, OVERLAP * tile)
     if len(tops) * len(lefts) > MAX_TILES:
         raise UserError(f"A photo of {width}x{height} would have over {MAX_TILES:,} tiles. Give a larger --tile.")

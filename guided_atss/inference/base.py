@@ -26,10 +26,12 @@ class Runner(ABC):
     Attributes:
         keeps_photos: a prepared image holds all the pixels of its photo. If not, its "height" and "width" are the
             size to answer in, and may be changed.
+        fixed_size: that of the model's input, if it takes only one.
         has_guidance: ``detect`` can also give guided anchors.
     """
 
     keeps_photos = False
+    fixed_size: Size | None = None
 
     @property
     @abstractmethod

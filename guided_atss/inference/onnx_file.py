@@ -9,6 +9,7 @@ from pathlib import Path
 from ..checkpoint.info import ModelInfo
 from ..config.settings import MAX_SIZE
 from ..data.pixel_rules import FULL_RANGE
+from ..utils.console import logger
 from ..utils.errors import UserError, first_line
 from ..utils.text import printable
 from .engines import INPUT, OUTPUTS, require
@@ -76,6 +77,12 @@ class OnnxFile:
         except Exception as error:  # damaged input can raise nearly anything
             fault = printable(first_line(error)).rstrip(".")
             raise UserError(f"{name}: damaged, or not written by `guided-atss export` ({fault}).") from None
+
+    def warn_if_above(self, min_score: float) -> None:
+        if min_score < self.threshold:
+            logger.warning(
+                f"{self.name} was exported with --threshold {self.threshold:g}, so lower scores are missing."
+            )
 
     def overridden(self, overrides: Iterable[str]) -> "OnnxFile":
         """With ``key=value`` changes to the sizes and to ``one_label``. All else is part of the graph."""

@@ -7,7 +7,6 @@ from PIL import Image
 
 from ..checkpoint.info import ModelInfo
 from ..evaluation.detections import Detections
-from ..utils.console import logger
 from ..utils.errors import UserError, first_line
 from .base import Input, Runner, Size
 from .engines import RUNTIMES, installed_runtimes, open_session, require
@@ -25,17 +24,11 @@ class OnnxRunner(Runner):
         if runtime == "auto":
             runtime = next(iter(installed_runtimes()), "onnxruntime") if file.padding else "onnxruntime"
         require("Running an ONNX file", runtime)
-        self.file, self.runtime = file, runtime
+        self.file, self.runtime, self.fixed_size = file, runtime, file.fixed_size
         try:
             self.session = open_session(file.content, runtime)
         except Exception as error:  # each library has its own kinds
             raise UserError(f"{file.name}: {runtime} cannot load it ({first_line(error)}). Export it again.") from None
-
-    def may_drop_below(self, min_score: float) -> None:
-        if 0 < min_score < self.file.threshold:
-            logger.warning(
-                f"{self.file.name} was exported with --threshold {self.file.threshold:g}, and gives no lower score."
-            )
 
     @property
     def info(self) -> ModelInfo:
@@ -43,7 +36,7 @@ class OnnxRunner(Runner):
 
     def prepare(self, rgb: np.ndarray, size: Size | None = None) -> Input:
         height, width = rgb.shape[:2]
-        size, canvas = size or self.info.input_size(height, width), self.file.fixed_size
+        size, canvas = size or self.info.input_size(height, width), self.fixed_size
         if canvas and (size[0] > canvas[0] or size[1] > canvas[1]):
             scale = min(canvas[0] / height, canvas[1] / width)
             size = max(1, round(height * scale)), max(1, round(width * scale))

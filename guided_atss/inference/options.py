@@ -3,15 +3,14 @@
 from ..utils.errors import UserError
 from .augment import AugmentedRunner
 from .base import Runner
-from .onnx_runner import OnnxRunner
 from .tiles import TiledRunner
 
 
 def with_options(runner: Runner, *, tile: int | None = None, augment: bool = False) -> Runner:
     """``runner`` itself where no option applies. ``tile`` is by default the model's own, and 0 for none."""
     if augment:
-        if isinstance(runner, OnnxRunner) and runner.file.fixed_size:
-            raise UserError(f"{runner.file.name} has a fixed size, and --augment needs several. Export it with none.")
+        if runner.fixed_size:
+            raise UserError("The ONNX file has a fixed size, and --augment needs several. Export it with none.")
         runner = AugmentedRunner(runner)
     if tile := runner.info.tile if tile is None else tile:
         runner = TiledRunner(runner, tile)

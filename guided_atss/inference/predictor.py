@@ -13,6 +13,7 @@ from ..evaluation.one_label import with_one_label
 from ..utils.errors import UserError, did_you_mean
 from .base import Input
 from .loading import load_model, open_runner
+from .onnx_file import OnnxFile
 from .options import with_options
 from .pictures import Picture, PictureLike, camera_pictures
 from .result import Prediction, Result
@@ -76,6 +77,8 @@ class Predictor:
             import_parts(imports)
         check_threshold(threshold)
         model = load_model(checkpoint, _as_texts(overrides) + ([] if size is None else [f"data.size={size}"]))
+        if isinstance(model, OnnxFile) and threshold:
+            model.warn_if_above(threshold)
         self.info = model.info
         self.classes, self.augment = self.info.classes, augment
         self.tile = self.info.tile if tile is None else tile

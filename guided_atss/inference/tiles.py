@@ -59,7 +59,7 @@ class TiledRunner(Wrapper):
     def _detect(self, photo: np.ndarray, size: Size | None) -> Detections:
         info, (height, width) = self.info, photo.shape[:2]
         (found,) = self.runner.detect([self.runner.prepare(photo, size)])
-        windows = tile_windows(height, width, self.tile, aspect=info.max_size / info.size)
+        windows = tile_windows(height, width, self.tile, info.max_size / info.size, self.runner.fixed_size)
         if len(windows) == 1:
             return found
         whole, tiles = View((0, 0, width, height), found), self._views(photo, windows)

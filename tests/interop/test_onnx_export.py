@@ -114,7 +114,9 @@ def test_a_fixed_size_has_fixed_shapes_and_with_one_stage_runs_in_opencv(name, t
     one_stage = name != "ga_faster_rcnn"
     config = *MODELS[name], *["model.selector.max_detections=8", "model.selector.vote_threshold=0.5"] * one_stage
     detector, path = TensorDetector(tiny_model(*config, lively=True)), tmp_path / "model.onnx"
-    Checkpoint(tiny_spec(*config), tiny_model(*config, lively=True).state_dict()).save(tmp_path / "model.pth")
+    spec = tiny_spec(*config)
+    spec.size, spec.tile = 32, 50
+    Checkpoint(spec, tiny_model(*config, lively=True).state_dict()).save(tmp_path / "model.pth")
     main(["export", str(tmp_path / "model.pth"), str(path), "--fixed-size", "64", "90"])
     assert_clean(model := onnx.load(path))
     unsized = {node.op_type for node in model.graph.node} & {"NonZero", "NonMaxSuppression", "Shape"}
@@ -132,7 +134,12 @@ def test_a_fixed_size_has_fixed_shapes_and_with_one_stage_runs_in_opencv(name, t
     for options in {"augment": True}, {"size": 128}:
         with pytest.raises(UserError, match="has a fixed size"):
             Predictor(path, runtime="onnxruntime", **options)
-    predictor = Predictor(path, runtime="onnxruntime")
+    tiled, sizes = Predictor(path, runtime="onnxruntime"), []
+    detect = tiled.detector.detect
+    tiled.detector.detect = lambda inputs: sizes.extend(item["input_size"] for item in inputs) or detect(inputs)
+    tiled(noise(300, 200))
+    assert tiled.tile == 100 and sizes[1:3] == [(64, 90)] * 2  # of an upright photo too, and at the trained scale
+    predictor = Predictor(path, runtime="onnxruntime", tile=0)
     np.testing.assert_allclose(predictor(images[0, ..., ::-1])["instances"].scores, wanted[:, 4], atol=1e-4)
     upright = predictor(noise(200, 50))["instances"].pred_boxes.tensor  # fills 16 of the 90 columns
     assert (

@@ -33,7 +33,8 @@ def to_onnx(detector: TensorDetector, spec: ModelSpec) -> onnx.ModelProto:
         make_portable(model)
     info = dataclasses.replace(spec.info, has_masks=False)
     if fixed:
-        info = dataclasses.replace(info, size=min(fixed), max_size=max(fixed))
+        tile = info.tile and max(32, round(info.tile * min(fixed) / info.size))  # objects keep their trained size
+        info = dataclasses.replace(info, size=min(fixed), max_size=max(fixed), tile=tile)
     onnx.helper.set_model_props(model, metadata_of(info, detector.min_score, detector.padding))
     return model
 
