@@ -1,9 +1,11 @@
 """``guided-atss label``: a model's detections as a data set, to be corrected and trained on."""
 
 import os
-import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
+from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -69,11 +71,12 @@ class _Labelling:
         """Named for one flat folder, as labelling tools want it."""
         sources = list_sources(paths, self._report, self.skipped, self.folder.path)
         self.skipped.update((source.path, "videos are not labelled") for source in sources if is_video(source.path))
-        sources = [source for source in sources if not is_video(source.path)]
+        self.skipped.update((path, "written by an earlier command") for path in _earlier_outputs(sources, paths))
+        sources = [source for source in sources if source.path not in self.skipped]
         if not sources:
             self.skipped.log()
             raise UserError("There is nothing to label. Give images or folders of them.")
-        names = distinct_names(re.sub(r"[^\w.-]|^\.", "_", source.name) + ".x" for source in sources)
+        names = distinct_names(_plain_name(source.name) for source in sources)
         return [Source(source.path, name) for source, name in zip(sources, names, strict=True)]
 
     def _detect(self, sources: Sequence[Source]) -> None:
@@ -147,6 +150,21 @@ class _Labelling:
     def _report(self, fault: str) -> None:
         self.faults += 1
         logger.warning(printable(fault))
+
+
+def _earlier_outputs(sources: Sequence[Source], given: Sequence[Path]) -> Iterator[str]:
+    """Our copies, drawings and crops in a folder inside an input. What is itself ``given`` is meant."""
+    tops, names_in = {Path(os.path.normpath(path)) for path in given}, cache(OutputFolder.names_in)
+    for source in sources:
+        file = Path(os.path.normpath(source.path))
+        folders = takewhile(lambda folder: folder not in tops, () if file in tops else file.parents)
+        if any(str(file.relative_to(folder)) in names_in(folder) for folder in folders):
+            yield source.path
+
+
+def _plain_name(name: str) -> str:
+    """Of letters, their marks and digits. In a list of bare names, what follows a dot would pass for a suffix."""
+    return "".join(c if c == "-" or unicodedata.category(c)[0] in "LMN" else "_" for c in name)
 
 
 def _storage(path: str) -> tuple[str, bool]:

@@ -1,10 +1,12 @@
 """``guided-atss train`` and ``train_net.py``."""
 
+import copy
 from collections.abc import Sequence
 
 from detectron2.utils import comm
 from omegaconf import DictConfig
 
+from ..checkpoint.pretrained import trained_tile
 from ..config.overrides import is_overridden
 from ..config.settings import DataSettings, TrainSettings, read_settings
 from ..engine.launch import in_main_process
@@ -18,7 +20,7 @@ from ..utils.errors import UserError
 def train(cfg: DictConfig, overrides: Sequence[str] = (), *, resume: bool = False, overwrite: bool = False) -> None:
     """Train, and print the best model's scores."""
     in_main_process(lambda: _refuse_folder_early(cfg, resume, overwrite))
-    trainer = Trainer(cfg)
+    trainer = Trainer(_with_run_tile(cfg) if resume else cfg)
     _refuse_other_class_count(overrides, len(trainer.data.classes))
     _refuse_idle_overrides(overrides, trainer)
     with trainer.locked():
@@ -33,6 +35,15 @@ def _refuse_folder_early(cfg: DictConfig, resume: bool, overwrite: bool) -> None
     settings = read_settings(TrainSettings, cfg)
     with RunFolder(settings.output_dir) as folder:
         folder.admit(resume, overwrite, read_settings(DataSettings, cfg).sources, settings.init_checkpoint)
+
+
+def _with_run_tile(cfg: DictConfig) -> DictConfig:
+    """Unless another is stated. The check of the data and the limit on detections need it before the run is resumed."""
+    checkpoint = RunFolder(read_settings(TrainSettings, cfg).output_dir).resume_point
+    if checkpoint and "dataloader" not in cfg and read_settings(DataSettings, cfg).tile is None:
+        cfg = copy.deepcopy(cfg)
+        cfg.merge_with({"data": {"tile": trained_tile(str(checkpoint)) or 0}})
+    return cfg
 
 
 def _refuse_other_class_count(overrides: Sequence[str], count: int) -> None:

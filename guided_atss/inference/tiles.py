@@ -32,7 +32,9 @@ def check_tile(tile: int, info: ModelInfo) -> None:
     if not (type(tile) is int and 32 <= tile <= MAX_SIZE):
         raise UserError(f"The tile is {tile!r}. Give its shorter side in pixels of the photo, 32 to {MAX_SIZE}.")
     if info.needs_proposals or info.only_proposes or info.has_masks:
-        raise UserError("Tiles are for detectors of boxes, not Fast or Mask R-CNN or a proposal network. Use --size.")
+        raise UserError(
+            "Tiles are for detectors of boxes, not Fast or Mask R-CNN or a proposal network. Use --size, with --tile 0."
+        )
 
 
 class TiledRunner(Wrapper):

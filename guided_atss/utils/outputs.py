@@ -79,6 +79,14 @@ class OutputFolder:
         if not self._depth:
             self._cleanup.close()
 
+    @classmethod
+    def names_in(cls, path: Path) -> set[str]:
+        """``names``, of a folder that is only read: it is neither made nor locked."""
+        folder = cls(path)
+        with suppress(OSError), (path / RECORD).open("rb") as folder._record:
+            folder._read_record()
+        return set(folder.names())
+
     def owns(self, name: str | Path) -> bool:
         """Whether the file is there, as we wrote it."""
         path, digests = self.path / name, self._digests.get(str(name))

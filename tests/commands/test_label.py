@@ -27,6 +27,7 @@ def label(checkpoint, *arguments, kind="coco", threshold=0):
 def awkward_photos():
     """Each source, by the name of its copy."""
     sources = {"a.jpg": "in/a.jpg", "a_2.png": "in/a.tif", "val_b_1.png": "in/val/b 1.png"}
+    sources |= {"a_jpg.jpg": "in/a.jpg.jpg", "काला.png": "in/काला.png"}
     for seed, source in enumerate(sources.values()):
         photo(source, seed)
     exif = Image.Exif()
@@ -92,6 +93,16 @@ def test_an_earlier_set_is_never_replaced(atss):
     with pytest.raises(SystemExit, match="set is not empty"):
         label(atss, "a.jpg")
     assert contents("set") == before
+
+
+def test_earlier_outputs_inside_an_input_are_labelled_only_if_given(atss):
+    photo("in/a.jpg")
+    main(["predict", str(atss), "in", "--output=in/found", "--device=cpu"])
+    photo("in/found/own.jpg")
+    for given, names in ("in", {"a.jpg", "found_own.jpg"}), ("in/found", {"a.jpg", "own.jpg"}):
+        label(atss, given)
+        assert {path.name for path in Path("set").rglob("*.jpg")} == names
+        shutil.rmtree("set")
 
 
 def test_a_mask_model_gives_polygons(tmp_path):

@@ -53,6 +53,15 @@ def test_resuming_keeps_the_tile(run, scenes, tmp_path):
     assert trainer.detector.spec.tile == trainer.data_loader.dataset.tiling.tile == 48
 
 
+def test_a_resumed_run_is_set_up_with_its_own_tile_and_not_that_of_its_first_weights(run, scenes, tmp_path, caplog):
+    first = Checkpoint.load(run / "model_best.pth")
+    first.spec.tile = 32
+    first.save(tmp_path / "first.pth")
+    places = f"--data={scenes}", f"--output={shutil.copytree(run, tmp_path / 'run')}"
+    main(["train", CONFIG, *places, "--resume", *SETTINGS, f"train.init_checkpoint={tmp_path / 'first.pth'}"])
+    assert "Resuming" in caplog.text and "The tile was" not in caplog.text
+
+
 def test_the_limit_on_detections_follows_a_tile_and_not_its_photo():
     boxes = [[x, y, x + 4, y + 4] for x in range(0, 600, 6) for y in range(0, 60, 6)]
     record = dict(width=600, height=60, annotations=[dict(bbox=box) for box in boxes])
