@@ -58,7 +58,8 @@ def test_a_resumed_run_is_set_up_with_its_own_tile_and_not_that_of_its_first_wei
     first.spec.tile = 32
     first.save(tmp_path / "first.pth")
     places = f"--data={scenes}", f"--output={shutil.copytree(run, tmp_path / 'run')}"
-    main(["train", CONFIG, *places, "--resume", *SETTINGS, f"train.init_checkpoint={tmp_path / 'first.pth'}"])
+    with pytest.raises(SystemExit, match="is finished after 2 steps"):
+        main(["train", CONFIG, *places, "--resume", *SETTINGS, f"train.init_checkpoint={tmp_path / 'first.pth'}"])
     assert "Resuming" in caplog.text and "The tile was" not in caplog.text
 
 
