@@ -36,6 +36,12 @@ def test_a_kept_box_is_the_weighted_mean_of_its_class_near_it():
     assert torch.equal(voted.scores, plain.scores) and torch.equal(voted.classes, plain.classes)
 
 
+def test_boxes_that_voting_draws_together_become_one_and_free_a_place():
+    rows = [([0, 0, 20, 10], 0, 0.8), ([3, 0, 23, 10], 0, 0.75), ([6, 0, 26, 10], 0, 0.7), ([50, 0, 60, 10], 0, 0.6)]
+    assert select(rows, max_detections=2).scores.tolist() == pytest.approx([0.8, 0.7])
+    assert select(rows, max_detections=2, vote_threshold=0.5).scores.tolist() == pytest.approx([0.8, 0.6])
+
+
 def test_a_threshold_that_is_no_iou_is_refused():
     with pytest.raises(ValueError, match="vote_threshold"):
         Selector(vote_threshold=50)

@@ -20,7 +20,8 @@ class Selector:
         rank: take the best anchor-class "pairs", or the best "anchors" with all their classes (GA-RetinaNet).
         nms_within: boxes suppress each other within a "class", or within a "level" (proposals).
         vote_threshold: a kept box becomes the mean of the candidates of its class or level (box voting). Each weighs
-            its squared score times the amount by which its IoU with that box exceeds this. None takes no vote.
+            its squared score times the amount by which its IoU with that box exceeds this. NMS then runs
+            again, since voting draws boxes of one object together. None takes no vote.
     """
 
     def __init__(
@@ -61,15 +62,22 @@ class Selector:
             scores = scores * take(predictions.centerness, index).sigmoid()
 
         groups = classes if self.nms_within == "class" else chosen.strides.long()
-        kept = nms(boxes, torch.where(live, scores, DROPPED), groups, self.nms_threshold, self.max_detections)
-        rows = kept.clamp(min=0)
-        best = Detections(take(boxes, rows), take(scores, rows), take(classes, rows), take(logits, rows), kept >= 0)
+        found = Detections(boxes, scores, classes, logits, live)
         if self.vote_threshold is None:
-            return best
+            return self._suppressed(found, groups, self.max_detections)[0]
+        # Spare boxes replace those that the second NMS drops, so that a crowded image still reaches the limit.
+        best, best_groups = self._suppressed(found, groups, self.max_detections * 3 // 2)
         overlaps = iou(best.boxes[:, :, None], boxes[:, None])  # (N, D, C)
-        voters = live[:, None] & (take(groups, rows)[..., None] == groups[:, None])
+        voters = live[:, None] & (best_groups[..., None] == groups[:, None])
         weights = voters * scores[:, None] ** 2 * (overlaps - self.vote_threshold).clamp(min=0)
-        return best._replace(boxes=clip(_weighted_means(best.boxes, boxes, weights), image_sizes))
+        voted = best._replace(boxes=clip(_weighted_means(best.boxes, boxes, weights), image_sizes))
+        return self._suppressed(voted, best_groups, self.max_detections)[0]
+
+    def _suppressed(self, found: Detections, groups: Tensor, limit: int) -> tuple[Detections, Tensor]:
+        """The best ``limit`` that survive NMS, and their groups."""
+        kept = nms(found.boxes, torch.where(found.valid, found.scores, DROPPED), groups, self.nms_threshold, limit)
+        boxes, scores, classes, logits, groups = (take(field, kept.clamp(min=0)) for field in (*found[:4], groups))
+        return Detections(boxes, scores, classes, logits, kept >= 0), groups
 
     def _pair_with_classes(self, index: Tensor, logits: Tensor, valid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """A level's best pairs all belong to its best anchors, so only those are searched."""
