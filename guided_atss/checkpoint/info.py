@@ -43,6 +43,9 @@ class ModelInfo:
         read_passes(self.test_passes)
         if self.pixel_rule not in PIXEL_RULES:
             raise UserError(f"pixel_rule must be one of {', '.join(PIXEL_RULES)}.")
+        for field in dataclasses.fields(self):
+            if field.type in (int, bool) and type(getattr(self, field.name)) is not field.type:
+                raise UserError(f"{field.name} must be {'a whole number' if field.type is int else 'true or false'}.")
         if not (self.tile is None or type(self.tile) is int):
             raise UserError("tile must be a whole number, or null.")
         if not (isinstance(self.shared_classes, list) and all(is_list_of(pair, int) for pair in self.shared_classes)):

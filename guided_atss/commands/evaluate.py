@@ -21,6 +21,7 @@ from ..data.dataset import Dataset
 from ..data.fingerprints import same_file
 from ..data.holdout import History, labels_digest, recover_history, unseen
 from ..data.splits import SCORING, role
+from ..data.views import Tiling
 from ..engine.builders import score_split
 from ..engine.launch import in_main_process
 from ..engine.report_folder import EVAL_FILES, ReportFolder
@@ -64,10 +65,18 @@ def evaluate(
         records = without_repeats(_to_score(dataset, name, training, asked))
     elif output_dir is None:
         raise UserError(f"'{name}' has no labelled object to score. Give --output DIR to get its detections.")
+    tile = info.tile if tile is None else tile
     if isinstance(model, Checkpoint):
-        model.spec.raise_detection_limit(records, info.tile if tile is None else tile)
+        model.spec.raise_detection_limit(records, tile)
     else:
         model.warn_if_above(0)  # AP counts them all
+        if (
+            most := max(map(Tiling(tile, info.size, info.max_size).most_objects, records), default=0)
+        ) > info.max_detections:
+            logger.warning(
+                f"{model.name} reports up to {info.max_detections} detections at a time, and must find up to {most}, "
+                "so its scores are too low. Export it with a higher limit."
+            )
     runner = open_runner(model, device, precision, fast_paths, runtime)
     detector = with_options(runner, tile=tile, augment=augment)
     logger.info(f"Scoring the split '{name}' on {runner.runtime}.")

@@ -27,9 +27,7 @@ from .mapper import Mapper
 from .size_schedule import SizeSchedule
 from .views import Tiling, View
 
-Draw = tuple[
-    int, View, list[int], float
-]  # a record's index, its view, the seed of its augmentation, and its share of size
+Draw = tuple[int, View, list[int], float]  # a record's index, its view, its augmentation's seed and its share of size
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 

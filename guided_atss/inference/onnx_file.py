@@ -46,9 +46,7 @@ class OnnxFile:
     info: ModelInfo
     threshold: float  # it reports no lower score
     fixed_size: tuple[int, int] | None  # the height and width of its input, unless it takes any
-    padding: (
-        tuple[int, ...] | None
-    )  # the colour that fills the rest of that. Files checked only in ONNX Runtime have none.
+    padding: tuple[int, ...] | None  # the colour that fills the rest. Files checked only in ONNX Runtime have none.
 
     @classmethod
     def load(cls, path: str | Path) -> "OnnxFile":
@@ -72,6 +70,8 @@ class OnnxFile:
             slots = model.graph.output[0].type.tensor_type.shape.dim[1].dim_value
             _, height, width, _ = (axis.dim_value for axis in model.graph.input[0].type.tensor_type.shape.dim)
             padding = tuple(bytes(json.loads(entries["padding"]))) if "padding" in entries else None
+            if padding is not None and len(padding) != 3:
+                raise ValueError("padding must be three numbers")
             threshold, fixed_size = float(entries.get("threshold", 0)), (height, width) if height and width else None
             return cls(name, content, _info_in(entries, slots), threshold, fixed_size, padding)
         except Exception as error:  # damaged input can raise nearly anything

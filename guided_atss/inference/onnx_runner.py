@@ -56,6 +56,8 @@ class OnnxRunner(Runner):
         image, size = item["image"], (item["height"], item["width"])
         *fields, (count,) = self.session(image[None])
         boxes, scores, classes = (field[0, :count] for field in fields)
+        if classes.max(initial=0) >= len(self.info.output_classes):
+            raise UserError(f"{self.file.name} detects more classes than its metadata names. Export it again.")
         extent = np.array(size[::-1] * 2, np.float32)
         boxes = np.minimum(boxes * (extent / np.array(item["input_size"][::-1] * 2, np.float32)), extent)
         found = Detections(boxes, scores, classes, size, are_proposals=self.info.only_proposes)

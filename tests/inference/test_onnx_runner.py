@@ -98,6 +98,37 @@ def test_a_file_with_only_the_documented_metadata_runs(models, tmp_path):
     assert Predictor(tmp_path / "older.ONNX").info == Predictor(models[1]).info == Checkpoint.load(models[0]).info
 
 
+def with_metadata(source, path, entries=(), **info):
+    model = onnx.load(source)
+    stored = {entry.key: entry.value for entry in model.metadata_props} | dict(entries)
+    onnx.helper.set_model_props(model, stored | {"guided_atss": json.dumps(json.loads(stored["guided_atss"]) | info)})
+    onnx.save(model, path)
+    return path
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        (dict(max_detections="6"), "max_detections must be a whole number"),
+        (dict(one_label="no"), "one_label must be true or false"),
+        (dict(entries={"padding": "[1, 2]"}), "padding must be three numbers"),
+        (dict(classes=["ellipse"], category_ids=[7]), "more classes than its metadata names"),
+    ],
+)
+def test_faulty_metadata_is_named(models, scenes, tmp_path, changes, message):
+    with pytest.raises(UserError, match=message):
+        Predictor(with_metadata(models[1], tmp_path / "a.onnx", **changes), runtime="onnxruntime")(
+            scenes / "val/0001.jpg"
+        )
+
+
+def test_eval_says_when_an_image_has_more_objects_than_the_file_reports(models, scenes, tmp_path, caplog):
+    for limit, is_too_low in (100, False), (1, True):
+        path = with_metadata(models[1], tmp_path / "a.onnx", max_detections=limit)
+        main(["eval", str(path), f"--data={scenes}", "--runtime=onnxruntime"])
+        assert ("Export it with a higher limit" in caplog.text) == is_too_low
+
+
 def test_what_a_file_cannot_do_is_explained(models, tmp_path, monkeypatch):
     (tmp_path / "cut.onnx").write_bytes(models[1].read_bytes()[:5000]), (tmp_path / "empty.onnx").touch()
     for model, options, message in [
