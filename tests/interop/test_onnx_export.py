@@ -21,6 +21,7 @@ from guided_atss.cli import main
 from guided_atss.inference.engines import OUTPUTS, RUNTIMES, onnxruntime_session, open_session
 from guided_atss.interop.onnx.graph import TensorDetector
 from guided_atss.interop.onnx.ops import OPSET, TRANSLATIONS, translations
+from guided_atss.interop.onnx.portable import make_portable
 from guided_atss.interop.onnx.verify import run_onnx, run_torch, verify
 from guided_atss.ops.nms import DROPPED, nms
 from guided_atss.utils.outputs import is_sealed
@@ -106,6 +107,20 @@ def test_a_file_of_standard_operators_matches_pytorch(name, tmp_path, monkeypatc
     else:
         with pytest.raises(UserError, match="agree on only"):
             verify(with_bias("cls_score.bias", -4.0), detector, 64)
+
+
+def test_a_squeeze_and_excitation_gate_runs_in_opencv():
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18]>
+        gated (float[1, 2, 3, 4] x) => (float[1, 2, 3, 4] y) {
+            mean = GlobalAveragePool(x)
+            gate = HardSigmoid<alpha=0.16666667, beta=0.5>(mean)
+            y = Mul(x, gate)
+        }""")
+    make_portable(model)
+    net = cv2.dnn.readNetFromONNX(np.frombuffer(model.SerializeToString(), np.uint8))
+    net.setInput(x := np.linspace(-2, 6, 24, dtype=np.float32).reshape(1, 2, 3, 4))
+    np.testing.assert_allclose(net.forward(), x * (x.mean((2, 3), keepdims=True) / 6 + 0.5).clip(0, 1), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["fcos", "guided_atss", "ga_faster_rcnn"])

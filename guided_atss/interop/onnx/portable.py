@@ -7,7 +7,7 @@ import onnx
 from onnx import NodeProto, TensorProto
 from onnx.helper import make_node
 
-from .nodes import Graph
+from .nodes import Graph, attribute
 
 
 def make_portable(model: onnx.ModelProto) -> None:
@@ -19,6 +19,8 @@ def make_portable(model: onnx.ModelProto) -> None:
         node.input[:] = [_unless_stored_booleans(graph, node, name) for name in node.input]
         if node.op_type in ("And", "Not", "Or"):
             _logic_as_arithmetic(graph, node)
+        if node.op_type == "HardSigmoid":
+            _slope_apart(graph, node)
         if node.op_type == "TopK":
             _leave_one_out(graph, node)
         if node.op_type == "Div" and graph.types[node.output[0]] != TensorProto.FLOAT:
@@ -60,6 +62,13 @@ def _logic_as_arithmetic(graph: _ShapedGraph, node: NodeProto) -> None:
         inputs.insert(0, graph.store("portable.one", np.ones(1, np.float32)))
     result = graph.before(node, {"And": "Mul", "Not": "Sub", "Or": "Max"}[node.op_type], inputs)
     _become(node, "Cast", [result], to=TensorProto.BOOL)
+
+
+def _slope_apart(graph: _ShapedGraph, node: NodeProto) -> None:
+    """It takes any product with the usual HardSigmoid for a HardSwish, even a squeeze-and-excitation gate's."""
+    slope = graph.store(f"{node.name}.slope", np.array([attribute(node, "alpha", 0.2)], np.float32))
+    scaled = graph.before(node, "Mul", [node.input[0], slope])
+    _become(node, "HardSigmoid", [scaled], alpha=1.0, beta=attribute(node, "beta", 0.5))
 
 
 def _leave_one_out(graph: _ShapedGraph, node: NodeProto) -> None:
