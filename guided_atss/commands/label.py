@@ -4,8 +4,6 @@ import os
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from functools import cache
-from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,6 +41,9 @@ def label(predictor: Predictor, paths: Sequence[Path], output: Path, kind: str) 
     """Write the set in the format ``kind``. Files that cannot be read are named, and fail the command at its end."""
     if predictor.info.only_proposes:
         raise UserError("A proposal network names no classes. Label with a detector.")
+    for name in predictor.info.classes if kind == "voc" else ():
+        if ":" in name or name.startswith("#") or not name.isprintable():
+            raise UserError(f"VOC's files cannot hold the class name {name!r}. Choose --format coco or yolo.")
     with OutputFolder(output) as folder:
         if any(path.name != RECORD for path in output.iterdir()):
             raise UserError(f"{output} is not empty, and may hold corrected labels. Choose a new --output.")
@@ -71,7 +72,6 @@ class _Labelling:
         """Named for one flat folder, as labelling tools want it."""
         sources = list_sources(paths, self._report, self.skipped, self.folder.path)
         self.skipped.update((source.path, "videos are not labelled") for source in sources if is_video(source.path))
-        self.skipped.update((path, "written by an earlier command") for path in _earlier_outputs(sources, paths))
         sources = [source for source in sources if source.path not in self.skipped]
         if not sources:
             self.skipped.log()
@@ -150,16 +150,6 @@ class _Labelling:
     def _report(self, fault: str) -> None:
         self.faults += 1
         logger.warning(printable(fault))
-
-
-def _earlier_outputs(sources: Sequence[Source], given: Sequence[Path]) -> Iterator[str]:
-    """Our copies, drawings and crops in a folder inside an input. What is itself ``given`` is meant."""
-    tops, names_in = {Path(os.path.normpath(path)) for path in given}, cache(OutputFolder.names_in)
-    for source in sources:
-        file = Path(os.path.normpath(source.path))
-        folders = takewhile(lambda folder: folder not in tops, () if file in tops else file.parents)
-        if any(str(file.relative_to(folder)) in names_in(folder) for folder in folders):
-            yield source.path
 
 
 def _plain_name(name: str) -> str:

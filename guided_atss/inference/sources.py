@@ -4,6 +4,7 @@ import os
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from ..data.images import IMAGE_SUFFIXES, count_pages
 from ..utils.console import logger
 from ..utils.errors import UserError
 from ..utils.folders import walk
+from ..utils.outputs import OutputFolder
 from ..utils.text import printable
 from .pictures import Picture, is_video, video_pictures
 from .video import VIDEO_SUFFIXES, VideoReader
@@ -83,12 +85,21 @@ def _search(top: Path, report: Callable[[str], None], skipped: Skipped, output: 
         visited.add(real)
         return known
 
+    written_in = cache(lambda folder: OutputFolder.names_in(top / folder))
+
+    def is_our_output(file: str) -> bool:
+        """A copy, drawing or crop in a folder inside ``top``. Where ``top`` itself is an output, it is meant."""
+        inside = Path(os.path.relpath(file, top))
+        return any(str(inside.relative_to(folder)) in written_in(folder) for folder in inside.parents[:-1])
+
     for file in map(os.path.normpath, walk(str(top), report, is_visited)):
         suffix = os.path.splitext(file)[1].lower()
-        if suffix in _SUFFIXES:
-            yield file
-        else:
+        if suffix not in _SUFFIXES:
             skipped[file] = f"{suffix} files are not read" if suffix else "files with no suffix are not read"
+        elif is_our_output(file):
+            skipped[file] = "written by an earlier command"
+        else:
+            yield file
 
 
 def distinct_names(files: Iterable[str]) -> Iterator[str]:

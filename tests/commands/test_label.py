@@ -10,8 +10,10 @@ from PIL import ExifTags, Image
 from predict_cases import contents, film, photo, save
 from tiny import CLASSES, guided
 
-from guided_atss import Predictor
+from guided_atss import Predictor, UserError
+from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.cli import main
+from guided_atss.commands.label import label as label_set
 from guided_atss.data.check import check_dataset
 from guided_atss.data.dataset import load_dataset
 from guided_atss.data.formats.writing import IMAGE_FOLDERS, LabelledSet
@@ -103,6 +105,16 @@ def test_earlier_outputs_inside_an_input_are_labelled_only_if_given(atss):
         label(atss, given)
         assert {path.name for path in Path("set").rglob("*.jpg")} == names
         shutil.rmtree("set")
+
+
+@pytest.mark.parametrize("name", ["bird: young", "#1", "a\x01"])
+def test_voc_is_refused_for_a_class_name_that_its_files_would_change(atss, name):
+    checkpoint = Checkpoint.load(atss)
+    checkpoint.spec.classes[0] = name
+    checkpoint.save(Path("renamed.pth"))
+    with pytest.raises(UserError, match="--format coco"):
+        label_set(Predictor("renamed.pth", device="cpu"), [Path("in")], Path("set"), "voc")
+    assert not Path("set").exists()
 
 
 def test_a_mask_model_gives_polygons(tmp_path):

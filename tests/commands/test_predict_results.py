@@ -30,6 +30,13 @@ def test_rows_are_those_of_the_predictor_for_each_file_alone(atss):
         np.testing.assert_allclose(corners, alone.pred_boxes.tensor, atol=1e-3)
 
 
+def test_pictures_drawn_into_a_folder_inside_the_input_are_not_counted_later(atss):
+    photo("in/a.jpg")
+    main(["predict", str(atss), "in", "--output=in/found", "--device=cpu"])
+    assert Path("in/found/a.jpg").exists()
+    assert {row["file_name"] for row in run(atss, "in")} == {"in/a.jpg"}
+
+
 def test_predict_and_eval_find_the_same(atss, scenes):
     main(
         [

@@ -167,9 +167,9 @@ def test_rate_warmup_and_length_follow_the_batch():
 def test_the_detection_limit_follows_dense_data():
     for name in ATSS, guided("ga_faster_rcnn"):
         spec = tiny_spec(name)
-        spec.raise_detection_limit([{"annotations": [{}] * 93}])
+        spec.raise_detection_limit([dict(height=64, width=96, annotations=[{}] * 93)])
         assert spec.max_detections == 100
-        spec.raise_detection_limit([{"annotations": [{}] * 500}])
+        spec.raise_detection_limit([dict(height=64, width=96, annotations=[{}] * 500)])
         assert spec.max_detections == 1000
     assert spec.build().proposal_generator.selector.max_detections == 2000
 
