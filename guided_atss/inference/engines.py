@@ -72,6 +72,8 @@ def openvino_core() -> Any:
 
 def import_openvino() -> Any:
     """Without its telemetry package, through which the import alone would report to a server."""
+    if cap := os.environ.get("ONEDNN_MAX_CPU_ISA"):  # its own kernels crash unless they have oneDNN's cap too
+        os.environ.setdefault("OV_CPU_MAX_ISA", cap)
     hidden = "openvino_telemetry" not in sys.modules
     if hidden:
         sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
