@@ -67,6 +67,11 @@ class Selector:
             return self._suppressed(found, groups, self.max_detections)[0]
         # Spare boxes replace those that the second NMS drops, so that a crowded image still reaches the limit.
         best, best_groups = self._suppressed(found, groups, self.max_detections * 3 // 2)
+        if boxes.is_cpu and not torch.compiler.is_compiling():  # a CPU need not work on padding, which is most of it
+            filled, alive = best.valid.any(0), live.any(0)
+            filled[0] = True  # NMS needs a box
+            best, best_groups = Detections(*(field[:, filled] for field in best)), best_groups[:, filled]
+            boxes, scores, groups, live = (field[:, alive] for field in (boxes, scores, groups, live))
         overlaps = iou(best.boxes[:, :, None], boxes[:, None])  # (N, D, C)
         voters = live[:, None] & (best_groups[..., None] == groups[:, None])
         weights = voters * scores[:, None] ** 2 * (overlaps - self.vote_threshold).clamp(min=0)
