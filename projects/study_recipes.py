@@ -17,7 +17,9 @@ def with_recipe(cfg: DictConfig, recipe: str) -> DictConfig:
     if recipe == "scaled":
         quick = LazyConfig.load(str(find_config("common/quick")))
         cfg.optimizer, cfg.lr_multiplier = quick.optimizer, quick.lr_multiplier
-        cfg.optimizer.lr = 4e-3
+        # With the quick recipe's momentum and backbone rate, a head whose anchors fit badly stalls for most of the run.
+        cfg.optimizer.update(lr=4e-3, momentum=0.8)
+        cfg.optimizer.params.backbone_lr_factor = 0.05
         cfg.data.update(size=160, max_size=213)
         cfg.train.update(epochs=cfg.train.epochs / 6, warmup_iters=50, clip_norm=10.0)
         _narrow(cfg.model)
@@ -27,7 +29,7 @@ def with_recipe(cfg: DictConfig, recipe: str) -> DictConfig:
 def _narrow(model: DictConfig) -> None:
     model.backbone.out_channels = 32
     if OmegaConf.select(model, "head.norm_groups"):
-        model.head.norm_groups = 4
+        model.head.norm_groups = 8
     if heads := model.get("roi_heads"):
         heads.batch_size_per_image //= 4
         if "box_head" in heads:
