@@ -8,6 +8,7 @@ from torch import nn
 
 from ..config.settings import FAST_PATHS, FastPaths, read_fast_paths
 from ..modeling.backbone.resnet import FoldedConv2d
+from ..modeling.backbone.timm_backbone import TimmBackbone
 from ..modeling.meta_arch.base import DetectorBase
 from ..ops.kernels import KERNELS
 from ..utils.console import logger
@@ -69,6 +70,8 @@ def accelerate(
 
 def fuse_for_inference(model: nn.Module, dtype: torch.dtype) -> None:
     """For inference only: fold and round the convolutions' weights once, rather than at every call."""
+    for backbone in [module for module in model.modules() if isinstance(module, TimmBackbone)]:
+        backbone.fold_norms()
     for name, module in list(model.named_modules()):
         if isinstance(module, FoldedConv2d):
             module = module.fused()

@@ -143,3 +143,20 @@ def test_only_depthwise_weights_stay_when_asked():
     backbone = TimmBackbone(name="mobilenetv3_small_050", train_depthwise=False)
     trained = {name: weight.requires_grad for name, weight in backbone.named_parameters()}
     assert trained == {name: not name.endswith("conv_dw.weight") for name in trained}
+
+
+@pytest.mark.parametrize(
+    "name", ["mobilenetv3_large_100", "mobilenetv4_conv_small", "mobilenetv4_hybrid_medium", "efficientnetv2_rw_t"]
+)
+def test_folded_norms_change_no_map(name):
+    torch.manual_seed(0)
+    backbone, images = TimmBackbone(name=name, fixed_stats=False).double(), torch.randn(2, 3, 96, 64).double()
+    torch.optim.swa_utils.update_bn([images], backbone)
+    norms = [module for module in backbone.eval().modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    with torch.no_grad():
+        for norm in norms:
+            norm.weight.uniform_(0.5, 1.5), norm.bias.uniform_(-0.5, 0.5)
+        wanted = backbone(images)
+        backbone.fold_norms()
+        torch.testing.assert_close(backbone(images), wanted)
+    assert not any(norm in norms for norm in backbone.modules()) or "hybrid" in name  # only its attention keeps some

@@ -1,11 +1,21 @@
 """timm's networks as Detectron2 backbones."""
 
+from itertools import pairwise
 from typing import Any
 
 from detectron2.modeling import Backbone
 from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
 
 from ...utils.errors import did_you_mean
+
+# In these, a norm that is declared after a convolution is the only reader of its output.
+MOBILE_MODULES = {
+    "timm.layers.conv_bn_act",
+    "timm.models._efficientnet_blocks",
+    "timm.models.efficientnet",
+    "timm.models.mobilenetv3",
+}
 
 
 class TimmBackbone(Backbone):
@@ -70,6 +80,14 @@ class TimmBackbone(Backbone):
             if self.fixed_stats and isinstance(module, nn.BatchNorm2d):
                 module.eval()
         return self
+
+    def fold_norms(self) -> None:
+        """For inference only: in the mobile networks, each batch norm becomes part of the convolution before it."""
+        for block in [module for module in self.network.modules() if type(module).__module__ in MOBILE_MODULES]:
+            for (conv_name, conv), (norm_name, norm) in pairwise(list(block.named_children())):
+                if type(conv) is nn.Conv2d and isinstance(norm, nn.BatchNorm2d):
+                    setattr(block, conv_name, fuse_conv_bn_eval(conv, norm))
+                    setattr(block, norm_name, getattr(norm, "act", nn.Identity()))  # timm's norms hold the activation
 
     def rename_from_timm(self, name: str) -> str | None:
         """Our name for a tensor of timm's classifier, whose feature extractors flatten, wrap or drop its modules."""
