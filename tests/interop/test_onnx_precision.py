@@ -76,7 +76,9 @@ def test_int8_is_scored_refused_or_written_and_cannot_saturate(folder, capsys):
     layers = [
         node for node in graph.proto.node if node.op_type in ("Conv", "Gemm", "MatMul") and node.input[1] in restored
     ]
-    assert not list(graph.layers()) and {node.op_type for node in layers} == {"Conv", "Gemm", "MatMul"}
+    attention, layers = ([n for n in layers if (restored[n.input[1]] in graph.constants) == k] for k in (False, True))
+    assert len(attention) == 2 and {node.op_type for node in layers} == {"Conv", "Gemm", "MatMul"}
+    assert all(np.ptp(graph.value(node.input[1])) == 0 for node in graph.layers())  # only the means of norms
     assert all(abs(graph.value(restored[node.input[1]])).max() == 64 for node in layers)
     (boxes,) = (node for node in layers if "bbox_pred" in node.input[1])
     assert "QuantizeLinear" not in {node.op_type for node in graph.consumers[boxes.output[0]]}

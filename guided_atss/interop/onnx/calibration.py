@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,9 @@ from onnx.helper import make_node
 from ...inference.engines import INPUT, onnxruntime_session
 from .nodes import Graph, attribute
 
+WEIGHT_LIMIT = 64  # 7 bits: without VNNI, a CPU saturates the sum of two products of a byte and a larger weight
+RANGE_PERCENTILE = 90  # of the images' extremes, so that one odd image does not coarsen the steps for all
+FLOOR = 0.01  # of the widest channel's range
 MAX_CHANNELS = 4096  # of a layer whose input's moments are gathered
 
 
@@ -23,8 +26,13 @@ class Statistics(NamedTuple):
     moments: dict[str, np.ndarray]  # (channels, channels): the sums of products, over all cells or tokens
 
 
-def calibrate(model: onnx.ModelProto, names: Iterable[str], images: Iterable[np.ndarray]) -> Statistics:
-    """The named tensors' ranges, by channel where a layer reads them, and the moments of layers' inputs."""
+def calibrate(
+    model: onnx.ModelProto, names: Iterable[str], token_axes: Mapping[str, int], images: Iterable[np.ndarray]
+) -> Statistics:
+    """The named tensors' ranges, by channel where a layer reads them, and the moments of layers' inputs.
+
+    The tensors of ``token_axes`` get a range for each head and channel, in their own shape with one token.
+    """
     model = copy.deepcopy(model)
     graph, probes = Graph(model.graph), defaultdict[str, list[str]](list)
 
@@ -46,6 +54,8 @@ def calibrate(model: onnx.ModelProto, names: Iterable[str], images: Iterable[np.
                 probes[name].append(add("Gemm", rows, rows, transA=int(not is_map), transB=int(is_map)))
             reduced = reduced if layer.op_type == "Gemm" else [rows, ints(int(is_map))]
         probes[name][:0] = add("ReduceMin", *reduced), add("ReduceMax", *reduced)
+    for name, axis in token_axes.items():
+        probes[name] = [add("ReduceMin", name, ints(axis)), add("ReduceMax", name, ints(axis))]
     wanted = [probe for own in probes.values() for probe in own]
     model.graph.output.extend(onnx.ValueInfoProto(name=probe) for probe in wanted)
 
@@ -59,10 +69,21 @@ def calibrate(model: onnx.ModelProto, names: Iterable[str], images: Iterable[np.
         for name, own in probes.items():
             low, high, *products = map(values.pop, own)
             if (low <= high).all():  # in some images, a sparse layer gets no cell
-                ranges[name].append([low.ravel(), high.ravel()])
+                ranges[name].append([low[0], high[0]] if name in token_axes else [low.ravel(), high.ravel()])
                 if products:
                     moments[name] = np.add(products[0], moments.get(name, 0), out=products[0])
     return Statistics({name: np.array(seen) for name, seen in ranges.items()}, moments)
+
+
+def usual_range(ranges: np.ndarray) -> np.ndarray:
+    """From ``(images, 2, ...)``, the lower and the upper limit that most images stay within."""
+    low, high = np.percentile([-ranges[:, 0], ranges[:, 1]], RANGE_PERCENTILE, axis=1)
+    return np.array([-low, high], np.float32)
+
+
+def floored(reach: np.ndarray) -> np.ndarray:
+    """A channel that calibration finds dead may yet come to life."""
+    return reach.clip(min=FLOOR * reach.max() + 1e-12).astype(np.float32)
 
 
 def is_transposed(layer: NodeProto) -> bool:

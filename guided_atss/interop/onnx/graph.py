@@ -99,14 +99,14 @@ class TensorDetector(nn.Module):
         return boxes, scores, classes * valid, valid.sum(1)
 
     def _normalized(self, images: Tensor) -> Tensor:
-        """What ``DetectorBase.features`` gives its backbone. Runtimes broadcast faster over rows than over pixels."""
+        """What ``DetectorBase.features`` gives its backbone. Runtimes work faster on rows than on pixels."""
         model, (_, height, width, _) = self.model, images.shape
         pixels = images.float().flip(3) if model.input_format == "BGR" else images.float()
         mean, scale = (values.flatten().repeat(width) for values in (model.pixel_mean, 1 / model.pixel_std))
-        pixels = ((pixels.flatten(2) - mean) * scale).unflatten(2, (width, 3)).permute(0, 3, 1, 2)
+        rows = (pixels.flatten(2) - mean) * scale
         multiple = model.size_divisibility
         below, right = ((side + multiple - 1) // multiple * multiple - side for side in (height, width))
-        return F.pad(pixels, (0, right, 0, below))
+        return F.pad(rows, (0, 3 * right, 0, below)).unflatten(2, (width + right, 3)).permute(0, 3, 1, 2)
 
     def _first_detections(self, features: dict[str, Tensor], sizes: Tensor) -> Detections:
         stage = self.first_stage

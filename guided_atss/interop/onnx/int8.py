@@ -1,13 +1,13 @@
 """From a float model to one whose convolutions and matrix products are in int8, by ONNX Runtime's quantiser.
 
-The result is in the QDQ form, which ONNX Runtime and OpenVINO both turn into integer kernels. Norms, attention, a
-ViT's residual stream, the values that output layers give or that lie beside a depthwise
-convolution, and all geometry stay in float32.
+The result is in the QDQ form, which ONNX Runtime and OpenVINO both turn into integer kernels. Norms, softmaxes, a
+ViT's residual stream, the values that output layers give or that lie beside a depthwise convolution, and all geometry
+stay in float32.
 """
 
 import copy
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -17,27 +17,38 @@ from onnxruntime.quantization import QDQQuantizer, QuantType
 from onnxruntime.quantization.calibrate import CalibrationMethod, TensorsData
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
-from .calibration import Statistics, as_filters, as_weight, calibrate
+from .calibration import (
+    RANGE_PERCENTILE,
+    WEIGHT_LIMIT,
+    Statistics,
+    as_filters,
+    as_weight,
+    calibrate,
+    floored,
+    usual_range,
+)
+from .int8_attention import attentions, quantize_attention
+from .int8_norms import normalize_bytes
 from .nodes import LAYERS, Graph, attribute, quiet
 
-WEIGHT_LIMIT = 64  # 7 bits: without VNNI, a CPU saturates the sum of two products of a byte and a larger weight
-RANGE_PERCENTILE = 90  # of the images' extremes, so that one odd image does not coarsen the steps for all
 SMOOTHING = 0.5  # the share of a channel's spread that moves from a layer's input into its weights
-FLOOR = 0.01  # of the widest channel's range
 DAMPING = 0.02  # of the mean square of a layer's inputs
 TAP_CORRELATION = 0.8  # assumed between the inputs of a grouped convolution's filter
 BETWEEN_CONVOLUTIONS = "Add", "MaxPool", "Relu", "Resize"
 
 
 def to_int8(model: onnx.ModelProto, images: Iterable[np.ndarray], output_layers: Sequence[str]) -> onnx.ModelProto:
-    """Calibrated on ``(1, H, W, 3)`` images. The names of the output layers' weights start with ``output_layers``."""
+    """Calibrated on ``(1, H, W, 3)`` images. The name of an output layer's weight holds one of ``output_layers``."""
     model = copy.deepcopy(model)
     graph = Graph(model.graph)
-    ends = {node.output[0] for node in graph.layers() if node.input[1].startswith(tuple(output_layers))}
+    # Not by the name's start: a weight gets a prefix when a level's scale is folded into it.
+    ends = {node.output[0] for node in graph.layers() if any(name in node.input[1] for name in output_layers)}
     uneven = _with_uneven_inputs(graph)
     ends |= {_layer_before(graph, layer).output[0] for layer in uneven}
     nodes = _quantizable(graph, ends)
-    seen = calibrate(model, dict.fromkeys(name for node in nodes for name in (node.input[0], node.output[0])), images)
+    token_axes = {name: axis for attention in attentions(graph) for name, axis in attention.token_axes.items()}
+    tensors = dict.fromkeys(name for node in nodes for name in (node.input[0], node.output[0]))
+    seen = calibrate(model, tensors, token_axes, images)
     nodes = [node for node in nodes if node.input[0] in seen.ranges]
 
     sharing = defaultdict(list)  # a head's weights serve every level
@@ -49,9 +60,10 @@ def to_int8(model: onnx.ModelProto, images: Iterable[np.ndarray], output_layers:
         _round_weight(graph, layers, seen)
     names = [node.name for node in nodes]
     graph.finish()
-    model = _quantized(model, names, seen)
-    _normalize_bytes(Graph(model.graph))
+    model = _quantized(model, names, {name: own for name, own in seen.ranges.items() if name not in token_axes})
+    normalize_bytes(Graph(model.graph))
     _keep_in_float(Graph(model.graph), ends)
+    quantize_attention(Graph(model.graph), seen)
     return model
 
 
@@ -83,6 +95,9 @@ def _is_depthwise(graph: Graph, conv: NodeProto) -> bool:
 def _quantizable(graph: Graph, ends: Collection[str]) -> list[NodeProto]:
     """The layers, and what joins convolutions, so that maps stay in bytes from one to the next."""
     nodes = list(graph.layers())
+    image = graph.producers[nodes[0].input[0]]
+    if image.op_type == "Transpose" and len(graph.consumers[image.output[0]]) == 1:  # bytes are quicker to reorder
+        nodes.append(image)
     maps = {node.output[0] for node in nodes if node.op_type == "Conv"}.difference(ends)
     for node in graph.proto.node:
         if node.op_type in BETWEEN_CONVOLUTIONS and maps.issuperset(node.input[: 2 if node.op_type == "Add" else 1]):
@@ -100,9 +115,9 @@ def _smooth(graph: Graph, layer: NodeProto, seen: Statistics) -> None:
     ranges, is_depthwise = seen.ranges[source], is_conv and _is_depthwise(graph, layer)
     if ranges.shape[2] == 1:
         return
-    scale = _floored(np.percentile(abs(ranges).max(1), RANGE_PERCENTILE, axis=0))
+    scale = floored(np.percentile(abs(ranges).max(1), RANGE_PERCENTILE, axis=0))
     if not is_depthwise:
-        scale = scale**SMOOTHING / _floored(abs(filters).max((0, 2))) ** (1 - SMOOTHING)
+        scale = scale**SMOOTHING / floored(abs(filters).max((0, 2))) ** (1 - SMOOTHING)
     factors = graph.store(f"{layer.name}.smoothing", 1 / (scale[:, None, None] if is_conv else scale))
     layer.input[0] = graph.insert(make_node("Mul", [source, factors], [f"{layer.name}.input"]), layer)
     scaled = filters * (scale[:, None, None] if is_depthwise else scale[:, None])
@@ -110,11 +125,6 @@ def _smooth(graph: Graph, layer: NodeProto, seen: Statistics) -> None:
     seen.ranges[layer.input[0]] = ranges / scale
     if source in seen.moments:
         seen.moments[layer.input[0]] = seen.moments[source] / np.outer(scale, scale)
-
-
-def _floored(reach: np.ndarray) -> np.ndarray:
-    """A channel that calibration finds dead may yet come to life."""
-    return reach.clip(min=FLOOR * reach.max() + 1e-12).astype(np.float32)
 
 
 def _round_weight(graph: Graph, layers: Sequence[NodeProto], seen: Statistics) -> None:
@@ -150,10 +160,10 @@ def compensated_rounding(filters: np.ndarray, moments: np.ndarray) -> np.ndarray
     return (exact - errors).reshape(inputs, outputs, taps).transpose(1, 0, 2) * steps
 
 
-def _quantized(model: onnx.ModelProto, nodes: list[str], seen: Statistics) -> onnx.ModelProto:
+def _quantized(model: onnx.ModelProto, nodes: list[str], ranges: Mapping[str, np.ndarray]) -> onnx.ModelProto:
     def limits(ranges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        low, high = np.percentile([-ranges[:, 0].min(1), ranges[:, 1].max(1)], RANGE_PERCENTILE, axis=1)
-        return np.array(-low, np.float32), np.array(high, np.float32)
+        low, high = usual_range(np.stack([ranges[:, 0].min(1), ranges[:, 1].max(1)], 1))
+        return np.array(low), np.array(high)
 
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     model = onnx.shape_inference.infer_shapes(model)
@@ -165,10 +175,10 @@ def _quantized(model: onnx.ModelProto, nodes: list[str], seen: Statistics) -> on
             reduce_range=True,
             weight_qType=QuantType.QInt8,
             activation_qType=QuantType.QUInt8,
-            tensors_range=TensorsData(CalibrationMethod.MinMax, {k: limits(v) for k, v in seen.ranges.items()}),
+            tensors_range=TensorsData(CalibrationMethod.MinMax, {name: limits(ranges[name]) for name in ranges}),
             nodes_to_quantize=nodes,
             nodes_to_exclude=[],
-            op_types_to_quantize=[*LAYERS, *BETWEEN_CONVOLUTIONS],
+            op_types_to_quantize=[*LAYERS, *BETWEEN_CONVOLUTIONS, "Transpose"],
             extra_options={"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"], "ForceQuantizeNoInputCheck": True},
         )
         model = quantizer.quantize_model()
@@ -176,22 +186,6 @@ def _quantized(model: onnx.ModelProto, nodes: list[str], seen: Statistics) -> on
     onnx.helper.set_model_props(model, metadata)
     del model.graph.value_info[:]
     return model
-
-
-def _normalize_bytes(graph: Graph) -> None:
-    """A GroupNorm undoes any shift and scale of its input, so it can read the bytes as they are."""
-    for norm in (node for node in graph.proto.node if node.op_type == "InstanceNormalization"):
-        grouping = graph.producers[norm.input[0]]
-        restoring = graph.producers[grouping.input[0]]
-        if (restoring.op_type, grouping.op_type) == ("DequantizeLinear", "Reshape"):
-            as_is = graph.store("one", np.array(1, np.float32)), graph.store("zero", np.array(0, np.uint8))
-            reading = make_node("DequantizeLinear", [restoring.input[0], *as_is], [f"{norm.name}.bytes"])
-            grouping.input[0] = graph.insert(reading, grouping)
-            for shape in (node for node in graph.consumers[restoring.output[0]] if node.op_type == "Shape"):
-                shape.input[0] = restoring.input[0]
-            (epsilon,) = norm.attribute  # the exporter states it
-            epsilon.f /= graph.value(restoring.input[1]).item() ** 2
-    graph.finish()
 
 
 def _keep_in_float(graph: Graph, names: Iterable[str]) -> None:

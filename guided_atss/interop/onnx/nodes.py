@@ -3,13 +3,14 @@
 import logging
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import NodeProto, numpy_helper
+from onnx.helper import make_node
 
 LAYERS = "Conv", "Gemm", "MatMul"
 
@@ -44,6 +45,19 @@ class Graph:
         node.name = node.output[0]
         self._inserted[before.output[0]].append(node)
         return node.output[0]
+
+    def inserting_before(self, before: NodeProto) -> Callable[..., str]:
+        """A function that inserts a node, given its type, inputs and attributes. Inputs may be names or values."""
+
+        def insert(op_type: str, *inputs: Any, **attributes: Any) -> str:
+            name = f"{before.output[0]}.{len(self._inserted[before.output[0]])}"
+            names = [
+                given if isinstance(given, str) else self.store(f"{name}.{position}", np.asarray(given))
+                for position, given in enumerate(inputs)
+            ]
+            return self.insert(make_node(op_type, names, [name], **attributes), before)
+
+        return insert
 
     def redirect(self, old: str, new: str) -> None:
         """The nodes that read one tensor read another."""

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from onnxscript import FLOAT, INT64, ir, opset18
 from onnxscript.function_libs.torch_lib.ops.core import aten_index
-from onnxscript.function_libs.torch_lib.ops.nn import aten_gelu
+from onnxscript.function_libs.torch_lib.ops.nn import aten_gelu, aten_scaled_dot_product_attention
 
 from ...ops.nms import DROPPED
 
@@ -96,6 +96,23 @@ def gelu(self: Value, approximate: str = "none") -> Value:
     return op.Mul(op.Mul(self, op.Add(op.Erf(op.Div(self, _float(2**0.5))), _float(1))), _float(0.5))
 
 
+def attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Value:
+    """With one transposition of the keys and one factor, where the exporter has three steps and two factors."""
+    if attn_mask is not None or is_causal or enable_gqa or len(query.shape) != 4:
+        return aten_scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    scaled = op.Mul(query, _float(query.shape[3] ** -0.5 if scale is None else scale))
+    return op.MatMul(op.Softmax(op.MatMul(scaled, op.Transpose(key, perm=[0, 1, 3, 2])), axis=-1), value)
+
+
 def index_put(self: Value, indices: Sequence[Value], values: Value, accumulate: bool = False) -> Value:
     """``self[rows] = values``, for any number of rows."""
     (rows,) = indices
@@ -167,6 +184,7 @@ TRANSLATIONS: dict[Callable, Any] = {
     torch.ops.aten.index.Tensor: index,
     torch.ops.aten._upsample_bicubic2d_aa.vec: smooth_bicubic,
     torch.ops.aten.gelu.default: gelu,
+    torch.ops.aten.scaled_dot_product_attention.default: attention,
     torch.ops.aten.index_put.default: index_put,
     torch.ops.torchvision.roi_align.default: roi_align,
 }

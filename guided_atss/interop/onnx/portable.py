@@ -38,36 +38,32 @@ class _ShapedGraph(Graph):
         self.shapes = {name: [axis.dim_value for axis in kind.shape.dim] for name, kind in values.items()}
         self.shapes |= {name: list(tensor.dims) for name, tensor in self.constants.items()}
 
-    def before(self, node: NodeProto, op_type: str, inputs: list[str], **attributes: Any) -> str:
-        name = f"{node.output[0]}.{len(self._inserted[node.output[0]])}"
-        return self.insert(make_node(op_type, inputs, [name], **attributes), node)
-
 
 def _unless_stored_booleans(graph: _ShapedGraph, node: NodeProto, name: str) -> str:
     if name not in graph.constants or graph.constants[name].data_type != TensorProto.BOOL:
         return name
     numbers = graph.store(f"{name}.float", graph.value(name).astype(np.float32))
-    return graph.before(node, "Cast", [numbers], to=TensorProto.BOOL)
+    return graph.inserting_before(node)("Cast", numbers, to=TensorProto.BOOL)
 
 
 def _divide_exactly(graph: _ShapedGraph, node: NodeProto) -> None:
     """Without its remainder, a whole number gives the same quotient as a float."""
-    remainder = graph.before(node, "Mod", list(node.input), fmod=1)
-    node.input[0] = graph.before(node, "Sub", [node.input[0], remainder])
+    op = graph.inserting_before(node)
+    node.input[0] = op("Sub", node.input[0], op("Mod", *node.input, fmod=1))
 
 
 def _logic_as_arithmetic(graph: _ShapedGraph, node: NodeProto) -> None:
-    inputs = [graph.before(node, "Cast", [name], to=TensorProto.FLOAT) for name in node.input]
+    op = graph.inserting_before(node)
+    inputs = [op("Cast", name, to=TensorProto.FLOAT) for name in node.input]
     if node.op_type == "Not":
         inputs.insert(0, graph.store("portable.one", np.ones(1, np.float32)))
-    result = graph.before(node, {"And": "Mul", "Not": "Sub", "Or": "Max"}[node.op_type], inputs)
+    result = op({"And": "Mul", "Not": "Sub", "Or": "Max"}[node.op_type], *inputs)
     _become(node, "Cast", [result], to=TensorProto.BOOL)
 
 
 def _slope_apart(graph: _ShapedGraph, node: NodeProto) -> None:
     """It takes any product with the usual HardSigmoid for a HardSwish, even a squeeze-and-excitation gate's."""
-    slope = graph.store(f"{node.name}.slope", np.array([attribute(node, "alpha", 0.2)], np.float32))
-    scaled = graph.before(node, "Mul", [node.input[0], slope])
+    scaled = graph.inserting_before(node)("Mul", node.input[0], np.array([attribute(node, "alpha", 0.2)], np.float32))
     _become(node, "HardSigmoid", [scaled], alpha=1.0, beta=attribute(node, "beta", 0.5))
 
 
@@ -75,24 +71,21 @@ def _leave_one_out(graph: _ShapedGraph, node: NodeProto) -> None:
     """Its TopK cannot take all of an axis, so the axis gains a value that is below all others."""
     *others, length = graph.shapes[node.input[0]]
     if length == graph.value(node.input[1]).item():
-        finite = graph.before(
-            node, "Max", [node.input[0], graph.store("portable.least", np.array([-1e38], np.float32))]
-        )
-        below = graph.store(f"{node.name}.below", np.full([*others, 1], -np.inf, np.float32))
-        node.input[0] = graph.before(node, "Concat", [finite, below], axis=len(others))
+        op = graph.inserting_before(node)
+        finite = op("Max", node.input[0], np.array([-1e38], np.float32))
+        node.input[0] = op("Concat", finite, np.full([*others, 1], -np.inf, np.float32), axis=len(others))
 
 
 def _gather_from_a_row(graph: _ShapedGraph, node: NodeProto) -> None:
     """It has no tensors of one axis."""
-    source, one_row = node.input[0], graph.store("portable.row", np.array([1, -1]))
+    op, source = graph.inserting_before(node), node.input[0]
     while source in graph.producers and graph.producers[source].op_type == "Reshape":
         source = graph.producers[source].input[0]
     if source in graph.constants:
         row = _unless_stored_booleans(graph, node, graph.store(f"{source}.row", graph.value(source)[None]))
     else:
-        row = graph.before(node, "Reshape", [source, one_row])
-    places = graph.before(node, "Reshape", [node.input[1], one_row])
-    gathered = graph.before(node, "GatherElements", [row, places], axis=1)
+        row = op("Reshape", source, [1, -1])
+    gathered = op("GatherElements", row, op("Reshape", node.input[1], [1, -1]), axis=1)
     _become(node, "Reshape", [gathered, graph.store(f"{node.name}.shape", np.array(graph.shapes[node.output[0]], int))])
 
 

@@ -108,7 +108,8 @@ class _Attention(nn.Module):
         self.norm, self.proj = layers.norm, layers.proj
 
     def forward(self, tokens: Tensor, attn_mask: None = None, is_causal: bool = False) -> Tensor:
-        query, key, value = self.qkv(tokens).unflatten(2, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+        parts = self.qkv(tokens).unflatten(2, (3, self.num_heads, -1)).unbind(2)
+        query, key, value = (part.transpose(1, 2) for part in parts)
         attended = attention(self.q_norm(query).to(value.dtype), self.k_norm(key).to(value.dtype), value)
         return self.proj(self.norm(attended.transpose(1, 2).flatten(2)))
 

@@ -1,0 +1,101 @@
+"""The parts of an int8 model, each in a graph of its own, against PyTorch in float64."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import numpy_helper
+from torch.nn import functional as F
+
+from guided_atss.inference.engines import RUNTIMES, open_session
+from guided_atss.interop.onnx.cleaning import cleaned
+from guided_atss.interop.onnx.int8 import to_int8
+from guided_atss.interop.onnx.int8_norms import normalize_bytes
+from guided_atss.interop.onnx.nodes import Graph
+
+
+def model_of(text, **constants):
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> {text}')
+    model.graph.initializer.extend(
+        numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()
+    )
+    for node in model.graph.node:
+        node.name = node.output[0]
+    return model
+
+
+def outputs(model, x):
+    return [open_session(model.SerializeToString(), runtime)(x)[0] for runtime in RUNTIMES]
+
+
+@pytest.mark.parametrize("height, width, spread", [(1, 1, 30), (7, 11, 30), (300, 400, 3), (300, 400, 0)])
+def test_a_group_norm_of_bytes_is_that_of_their_values(height, width, spread):
+    rng, step = np.random.default_rng(0), np.float32(0.002)
+    weight = rng.uniform(0.5, 2, (8, 1, 1)).astype(np.float32)
+    model = model_of(
+        """g (float[n, 8, h, w] images) => (float[n, 8, h, w] y) {
+            stored = QuantizeLinear(images, step, zero)
+            x = DequantizeLinear(stored, step, zero)
+            grouped = Reshape(x, groups)
+            normed = InstanceNormalization<epsilon=1e-5>(grouped, ones, zeros)
+            shape = Shape(x)
+            ungrouped = Reshape(normed, shape)
+            y = Mul(ungrouped, weight)
+        }""",
+        **dict(step=step, zero=np.uint8(140), groups=[0, 2, -1], weight=weight),
+        **dict(ones=np.ones(2, np.float32), zeros=np.zeros(2, np.float32)),
+    )
+    normalize_bytes(Graph(model.graph))
+    assert "InstanceNormalization" not in {node.op_type for node in model.graph.node}
+    steps = rng.normal(rng.uniform(-9, 9, (2, 8, 1, 1)), spread, (2, 8, height, width)).round().clip(-140, 115)
+    wanted = F.group_norm(torch.from_numpy(steps * step), 2).numpy() * weight
+    for found in outputs(model, (steps * step).astype(np.float32)):
+        np.testing.assert_allclose(found, wanted, rtol=0.005, atol=0.005)
+
+
+@pytest.mark.parametrize("sharpness", [0.0, 0.6])
+def test_attention_bears_uneven_channels_and_probabilities_that_round_to_zero(sharpness):
+    model = model_of(
+        """g (float[3, n, 2, t, 16] images) => (float[n, 2, t, 16] y) {
+            query = Gather(images, first)
+            key = Gather(images, second)
+            value = Gather(images, third)
+            columns = Transpose<perm=[0, 1, 3, 2]>(key)
+            scores = MatMul(query, columns)
+            probabilities = Softmax(scores)
+            mixed = MatMul(probabilities, value)
+            y = MatMul(mixed, identity)
+        }""",
+        **dict(first=0, second=1, third=2, identity=np.eye(16, dtype=np.float32)),
+    )
+    rng = np.random.default_rng(0)
+    spreads, key_shift, value_shift = 4 ** rng.uniform(-1, 1, (3, 2, 1, 16))
+
+    def example():
+        query, key, value = rng.normal(size=(3, 1, 2, 600, 16))
+        return np.float32([(query + 2 * key) * sharpness / spreads, key * spreads + 9 * key_shift, value + value_shift])
+
+    model, x = to_int8(model, [example() for _ in range(8)], []), example()
+    graph = Graph(model.graph)
+    products = (node for node in model.graph.node if node.op_type == "MatMul")
+    assert {graph.producers[name].op_type for node in products for name in node.input} == {"DequantizeLinear"}
+    wanted = F.scaled_dot_product_attention(*torch.from_numpy(x).double(), scale=1).numpy()
+    for found in outputs(model, x):
+        assert np.linalg.norm(found - wanted) < 0.03 * np.linalg.norm(wanted)
+
+
+def test_an_output_layer_stays_in_float_though_a_scale_is_folded_into_it():
+    rng = np.random.default_rng(0)
+    model = model_of(
+        """g (float[1, 4, 5, 6] images) => (float[1, 4, 5, 6] y) {
+            x = Relu(images)
+            deltas = Conv(x, bbox_pred)
+            scaled = Mul(deltas, scale)
+            y = Neg(scaled)
+        }""",
+        bbox_pred=rng.normal(size=(4, 4, 1, 1)).astype(np.float32),
+        scale=np.float32(1.5),
+    )
+    images = rng.normal(size=(4, 1, 4, 5, 6)).astype(np.float32)
+    graph = Graph(to_int8(cleaned(model), images, ["bbox_pred"]).graph)
+    assert graph.producers[graph.producers["y"].input[0]].op_type == "Conv"
