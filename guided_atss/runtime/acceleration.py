@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from detectron2.modeling import FPN
 from detectron2.utils import comm
 from torch import nn
 
@@ -11,6 +12,7 @@ from ..modeling.backbone.resnet import FoldedConv2d
 from ..modeling.backbone.timm_backbone import TimmBackbone
 from ..modeling.meta_arch.base import DetectorBase
 from ..ops.kernels import KERNELS
+from ..ops.winograd import WinogradConv2d, is_wide_3x3
 from ..utils.console import logger
 from .compiling import can_compile, compile_if_it_matches, compile_model, require_compiler
 from .cuda_graphs import GraphRunner
@@ -79,3 +81,13 @@ def fuse_for_inference(model: nn.Module, dtype: torch.dtype) -> None:
         if isinstance(module, nn.Conv2d):
             for parameter in module.parameters(recurse=False):
                 parameter.data = parameter.data.to(dtype)
+
+
+def use_winograd(model: nn.Module) -> None:
+    """For inference only, after ``fuse_for_inference``."""
+    replacements = {conv: WinogradConv2d(conv) for conv in model.modules() if is_wide_3x3(conv)}
+    for name, module in list(model.named_modules()):
+        if module in replacements:
+            model.set_submodule(name, replacements[module])
+        if isinstance(module, FPN):  # it calls its convolutions from a list
+            module.output_convs = [replacements.get(conv, conv) for conv in module.output_convs]
