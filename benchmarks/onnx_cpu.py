@@ -2,9 +2,10 @@
 
 OMP_NUM_THREADS=1 python benchmarks/onnx_cpu.py CHECKPOINT_OR_CONFIG... [yolo11n yolo11s] --data DATA
 
-All contenders take turns on the same validation photos, stretched to the model's size and max_size. A config gets
-random weights, with which a guided model keeps more cells than a trained one. YOLO11 has random weights too, and needs
-Ultralytics; its bare network is timed, with no NMS, after the same cleaning and quantising.
+All contenders take turns on the same validation photos, stretched to the model's size and max_size. Ours all run
+through ``Predictor``. A config gets random weights, with which a guided model keeps more cells than a trained one.
+YOLO11 has random weights too, and needs Ultralytics; its bare network is timed, with no NMS, after the same cleaning
+and quantising.
 """
 
 import argparse
@@ -88,11 +89,13 @@ def ours(name: str, args: argparse.Namespace, data: TrainingData, folder: Path) 
     def predict(predictor: Predictor, image: np.ndarray) -> None:
         predictor(image[0, ..., ::-1])
 
-    predictors = [
-        partial(predict, Predictor(folder / "model.pth", device="cpu", precision=kind)) for kind in PRECISIONS
-    ]
+    predictors = [Predictor(folder / "model.pth", device="cpu", precision=kind) for kind in PRECISIONS]
+    for model in in_float, in_int8:
+        onnx.save(model, folder / "model.onnx")
+        predictors += [Predictor(folder / "model.onnx", runtime=runtime) for runtime in installed_runtimes()]
+    contenders: list[Work] = [partial(predict, predictor) for predictor in predictors]
     height, width = checkpoint.spec.size, checkpoint.spec.max_size
-    times = milliseconds(predictors + sessions(in_float, in_int8), photos(data.val, args.repeats + 1, height, width))
+    times = milliseconds(contenders, photos(data.val, args.repeats + 1, height, width))
     scores = ["", ""]
     if is_trained and args.score:
         scores = [f"{main_score(runner(m).score(spread(data.val, args.score))[0])[1]:.2f}" for m in (in_float, in_int8)]

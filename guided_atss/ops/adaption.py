@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .kernels import use_kernel
+from .kernels import exporting, use_kernel
 from .pyramid import LevelShapes, cell_positions, kept_per_size
 
 TAPS = 9
@@ -114,6 +114,9 @@ def blend_rows(rows: Tensor, corners: Tensor, blend: Tensor) -> Tensor:
     source = rows.float() if torch.is_grad_enabled() and rows.requires_grad else rows  # its gradient is a long sum
     if rows.is_cpu and not torch.compiler.is_compiling():  # fused on a CPU, but poorly supported elsewhere
         return F.embedding_bag(corners, source, per_sample_weights=blend.to(source.dtype), mode="sum").to(rows.dtype)
+    if exporting():  # a runtime fuses four terms into one pass, which it cannot do with a sum over an axis
+        first, *others = (rows[corners[:, corner]] * blend[:, corner, None] for corner in range(4))
+        return sum(others, first)
     return (source[corners] * blend.to(source.dtype)[..., None]).sum(1).to(rows.dtype)
 
 

@@ -43,6 +43,7 @@ MODELS = {
         SHALLOW,
         *two_levels(),
         "model.backbone.bottom_up.deformable_stages=[res5]",
+        "model.selector.vote_threshold=0.5",
     ),
     "ga_faster_rcnn": (guided("ga_faster_rcnn"),),
     "guided_atss": (GUIDED_ATSS, SHALLOW, *two_levels(), "backbone=test_vit", "model.backbone.bottom_up.stride=8"),

@@ -1,5 +1,7 @@
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from guided_atss.modeling import AnchorGenerator, Selector
 from guided_atss.modeling.structures import Predictions
@@ -40,6 +42,18 @@ def test_boxes_that_voting_draws_together_become_one_and_free_a_place():
     rows = [([0, 0, 20, 10], 0, 0.8), ([3, 0, 23, 10], 0, 0.75), ([6, 0, 26, 10], 0, 0.7), ([50, 0, 60, 10], 0, 0.6)]
     assert select(rows, max_detections=2).scores.tolist() == pytest.approx([0.8, 0.7])
     assert select(rows, max_detections=2, vote_threshold=0.5).scores.tolist() == pytest.approx([0.8, 0.6])
+
+
+@given(st.integers(0, 999), st.sampled_from([0.05, 0.5, 0.999]))
+def test_leaving_out_the_padding_changes_nothing(seed, threshold):
+    generator, sizes = torch.Generator().manual_seed(seed), torch.tensor([[100, 100]] * 2)
+    corners = 30 * torch.rand(2, 40, 2, generator=generator)
+    boxes, logits = torch.cat([corners, corners + 40], 2), torch.randn(2, 40, 2, generator=generator) - 1
+    anchors, results = AnchorGenerator(strides=[8], scales=[8.0])([(1, 40)], sizes), []
+    selector = Selector(score_threshold=threshold, vote_threshold=0.5, max_detections=9)
+    for selector.fixed_shapes in False, True:
+        results.append(selector(Predictions(logits, boxes, None), anchors, AsGiven(), sizes).unpad())
+    torch.testing.assert_close(*results)
 
 
 def test_a_threshold_that_is_no_iou_is_refused():

@@ -42,6 +42,7 @@ class TensorDetector(nn.Module):
             raise UserError("Fast R-CNN cannot be exported, since it needs proposals. Export a Faster R-CNN.")
         if self.heads is not None and type(self.heads) not in KNOWN_HEADS:
             raise UserError(f"{type(self.heads).__name__} cannot be exported. Use StandardROIHeads or CascadeROIHeads.")
+        self.first_stage.selector.fixed_shapes = bool(fixed_size)
         fuse_for_inference(self.eval(), torch.float32)
 
     @property

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ...ops.boxes import clip, iou, nonempty
+from ...ops.kernels import exporting
 from ...ops.nms import DROPPED, nms
 from ...ops.pyramid import take
 from ..anchors import Anchors
@@ -23,6 +24,8 @@ class Selector:
             its squared score times the amount by which its IoU with that box exceeds this. NMS then runs
             again, since voting draws boxes of one object together. None takes no vote.
     """
+
+    fixed_shapes = False  # set where no shape may depend on the pixels, even on a CPU
 
     def __init__(
         self,
@@ -67,11 +70,11 @@ class Selector:
             return self._suppressed(found, groups, self.max_detections)[0]
         # Spare boxes replace those that the second NMS drops, so that a crowded image still reaches the limit.
         best, best_groups = self._suppressed(found, groups, self.max_detections * 3 // 2)
-        if boxes.is_cpu and not torch.compiler.is_compiling():  # a CPU need not work on padding, which is most of it
-            filled, alive = best.valid.any(0), live.any(0)
-            filled[0] = True  # NMS needs a box
-            best, best_groups = Detections(*(field[:, filled] for field in best)), best_groups[:, filled]
-            boxes, scores, groups, live = (field[:, alive] for field in (boxes, scores, groups, live))
+        if boxes.is_cpu and not self.fixed_shapes and (exporting() or not torch.compiler.is_compiling()):
+            filled, alive = _used_places(best.valid), _used_places(live)  # a CPU need not work on padding
+            best = Detections(*(field.index_select(1, filled) for field in best))
+            best_groups = best_groups.index_select(1, filled)
+            boxes, scores, groups, live = (field.index_select(1, alive) for field in (boxes, scores, groups, live))
         overlaps = iou(best.boxes[:, :, None], boxes[:, None])  # (N, D, C)
         voters = live[:, None] & (best_groups[..., None] == groups[:, None])
         weights = voters * scores[:, None] ** 2 * (overlaps - self.vote_threshold).clamp(min=0)
@@ -93,6 +96,13 @@ class Selector:
         else:
             pairs = torch.arange(logits.shape[1], device=logits.device).expand_as(logits)
         return index.gather(1, pairs // num_classes), pairs % num_classes, logits.gather(1, pairs)
+
+
+def _used_places(valid: Tensor) -> Tensor:
+    """The places of ``(N, C)`` that any image uses, and the first, since NMS needs a box."""
+    places = (valid.any(0) | (torch.arange(valid.shape[1]) == 0)).nonzero()[:, 0]
+    torch._check(places.shape[0] > 0)
+    return places
 
 
 def _weighted_means(kept: Tensor, candidates: Tensor, weights: Tensor) -> Tensor:
