@@ -25,8 +25,13 @@ rows:
   - name: "ATSS"
     config: atss/atss_R_50_FPN_1x
     published: 39.3
+  - name: "ATSS, 5 strides"  # the middle of the three scales
+    config: atss/atss_R_50_FPN_1x
+    overrides:
+      - model.anchor_generator.scales=[5.0]
+    published: 39.0
 claims:
   - claim: Under ATSS, nine anchors add nothing
     row: "ATSS, 3 scales x 3 ratios"
-    over: "ATSS"
+    over: "ATSS, 5 strides"
     equal: true

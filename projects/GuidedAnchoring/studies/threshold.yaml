@@ -28,7 +28,7 @@ claims:
     over: "Threshold 0.1"
     metric: guidance/cells_kept_percent
     at_least: 50
-  - claim: And loses no recall there
+  - claim: And recall stays the same there
     row: "Threshold 0.1"
     over: "Threshold 0"
     equal: true
