@@ -88,22 +88,32 @@ def damp_residuals(model: nn.Module) -> None:
 
 
 def calibrate(job: Job, run: Callable[[], object], layers: Iterable[tuple[str, nn.Module | None]]) -> None:
-    """Shift the biases of the "location", "classes" and "rois" layers, so that post-processing has real work."""
+    """Change the "location", "classes" and "rois" layers, so that post-processing has real work."""
     for role, layer in layers:
         if layer is None:
             continue
-        outputs: list[Tensor] = []
-        hook = layer.register_forward_hook(lambda _, __, output, seen=outputs: seen.append(output.detach().float()))
+        if role == "rois":
+            layer.bias.data[-1] += _background_shift(torch.cat(_outputs(layer, run)), CANDIDATES * job.batch)
+            continue
+        # With their first bias and weights, the logits would all round to a few values of bfloat16.
+        layer.bias.data.zero_()
+        layer.weight.data /= _logits(layer, run).std()
+        logits, threshold = _logits(layer, run), torch.tensor(0.01 if role == "location" else 0.05).logit().item()
+        wanted = min(int(job.cells_kept * len(logits)) if role == "location" else CANDIDATES * job.batch, len(logits))
+        layer.bias.data += threshold - logits.topk(max(1, wanted)).values[-1]
+        if not 0.7 * wanted <= (passing := (_logits(layer, run) > threshold).sum().item()) <= 1.3 * wanted + 1:
+            raise RuntimeError(f"{passing} of the {role} layer's outputs pass, not {wanted}")
+
+
+def _outputs(layer: nn.Module, run: Callable[[], object]) -> list[Tensor]:
+    outputs: list[Tensor] = []
+    with layer.register_forward_hook(lambda _, __, output: outputs.append(output.detach().float())):
         run()
-        hook.remove()
-        with torch.no_grad():
-            if role == "rois":
-                layer.bias[-1] += _background_shift(torch.cat(outputs), CANDIDATES * job.batch)
-            else:
-                logits = torch.cat([output.flatten() for output in outputs])
-                passing = job.cells_kept * len(logits) if role == "location" else CANDIDATES * job.batch
-                threshold = torch.tensor(0.01 if role == "location" else 0.05).logit().item()
-                layer.bias += threshold - logits.topk(max(1, min(int(passing), len(logits)))).values[-1]
+    return outputs
+
+
+def _logits(layer: nn.Module, run: Callable[[], object]) -> Tensor:
+    return torch.cat([output.flatten() for output in _outputs(layer, run)])
 
 
 def _background_shift(logits: Tensor, passing: int, threshold: float = 0.001) -> Tensor:
