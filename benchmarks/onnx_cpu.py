@@ -84,7 +84,7 @@ def ours(name: str, args: argparse.Namespace, data: TrainingData, folder: Path) 
         return OnnxRunner(OnnxFile.of(model.SerializeToString(), name))
 
     images = calibration_inputs(runner(in_float), spread(data.train, CALIBRATION_IMAGES if is_trained else 2))
-    in_int8 = to_int8(in_float, images, detector.output_layers)
+    in_int8 = to_int8(in_float, images, detector.output_layers, detector.has_vit)
 
     def predict(predictor: Predictor, image: np.ndarray) -> None:
         predictor(image[0, ..., ::-1])

@@ -28,7 +28,7 @@ def exported(checkpoint: Checkpoint, images: np.ndarray) -> Session:
     detector = TensorDetector(checkpoint.build())
     model = to_onnx(detector, checkpoint.spec)
     if job.variant == "int8":
-        model = to_int8(model, images[:, None], detector.output_layers)
+        model = to_int8(model, images[:, None], detector.output_layers, detector.has_vit)
     return open_session(model.SerializeToString(), installed_runtimes()[0])
 
 

@@ -94,7 +94,7 @@ def _in_int8(
     in_float = OnnxRunner(OnnxFile.of(model.SerializeToString(), "The float model"))
     with console.status("Calibrating"):
         images = calibration_inputs(in_float, spread(data.train, CALIBRATION_IMAGES))
-        model = to_int8(model, images, detector.output_layers)
+        model = to_int8(model, images, detector.output_layers, detector.has_vit)
     in_int8 = OnnxRunner(OnnxFile.of(model.SerializeToString(), "The int8 model"))
 
     logger.info(

@@ -11,6 +11,7 @@ from ..config.settings import MAX_SIZE
 from ..data.pixel_rules import FULL_RANGE
 from ..utils.console import logger
 from ..utils.errors import UserError, first_line
+from ..utils.outputs import has_broken_seal
 from ..utils.text import printable
 from .engines import INPUT, OUTPUTS, require
 
@@ -60,6 +61,10 @@ class OnnxFile:
         import onnx
 
         try:
+            if not content or content.startswith(b"version https://git-lfs"):
+                raise ValueError("it is a pointer of Git LFS; run `git lfs pull`" if content else "it is empty")
+            if has_broken_seal(content):  # a tool that edits the model writes the seal elsewhere
+                raise ValueError("its bytes do not match its checksum")
             model = onnx.ModelProto.FromString(content)
             entries = {entry.key: entry.value for entry in model.metadata_props}
             names = [value.name for value in (*model.graph.input, *model.graph.output)]

@@ -21,6 +21,7 @@ from .errors import UserError
 from .files import locked, staging
 
 RECORD = ".guided_atss_files"
+SEAL_MARK = b"guided_atss:"
 ANY_CONTENT = "*"
 Folder = TypeVar("Folder", bound="OutputFolder")
 
@@ -36,11 +37,19 @@ def refuse_to_replace(path: Path, is_ours: Callable[[Path], bool]) -> None:
 
 def sealed(content: bytes) -> bytes:
     """With a seal after it, by which a single file is known to be ours and unchanged."""
-    return content + b"guided_atss:" + hashlib.sha256(content).hexdigest()[:16].encode()
+    return content + SEAL_MARK + hashlib.sha256(content).hexdigest()[:16].encode()
 
 
 def is_sealed(path: Path) -> bool:
-    content = path.read_bytes()
+    return _matches_seal(path.read_bytes())
+
+
+def has_broken_seal(content: bytes) -> bool:
+    """It ends in a seal, which is not that of what comes before."""
+    return content[-len(sealed(b"")) :].startswith(SEAL_MARK) and not _matches_seal(content)
+
+
+def _matches_seal(content: bytes) -> bool:
     return content == sealed(content[: -len(sealed(b""))])
 
 

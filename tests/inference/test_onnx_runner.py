@@ -16,6 +16,7 @@ from guided_atss import Predictor, UserError
 from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.cli import main
 from guided_atss.inference import engines
+from guided_atss.inference.onnx_file import OnnxFile
 
 SMALL = "model.head.depth=1", "model.in_features=[p3,p4]", "model.anchor_generator.strides=[8,16]"
 SMALL += "model.selector.score_threshold=0.0", "model.selector.max_detections=6"
@@ -146,3 +147,20 @@ def test_what_a_file_cannot_do_is_explained(models, tmp_path, monkeypatch):
     for runtime, package in ("auto", "onnxruntime"), ("openvino", "openvino"):
         with pytest.raises(UserError, match=f"Run `pip install {package}`"):
             Predictor(models[1], runtime=runtime)
+
+
+def test_a_damaged_file_is_refused_with_its_cause_and_an_edited_one_is_not(models, tmp_path):
+    content, path = models[1].read_bytes(), tmp_path / "MODEL.ONNX"
+    weight = max(onnx.load(models[1]).graph.initializer, key=lambda tensor: len(tensor.raw_data)).raw_data
+    for damaged, cause in [
+        (content.replace(weight, bytes(len(weight))), "checksum"),
+        (b"version https://git-lfs.github.com/spec/v1\nsize 12\n", "git lfs pull"),
+        (b"", "it is empty"),
+    ]:
+        path.write_bytes(damaged)
+        with pytest.raises(UserError, match=cause):
+            Predictor(path)
+    edited = onnx.load(models[1])
+    edited.metadata_props.add(key="note", value="mine")
+    path.write_bytes(edited.SerializeToString())
+    assert OnnxFile.load(path).info == OnnxFile.load(models[1]).info

@@ -75,7 +75,7 @@ def test_attention_bears_uneven_channels_and_probabilities_that_round_to_zero(sh
         query, key, value = rng.normal(size=(3, 1, 2, 600, 16))
         return np.float32([(query + 2 * key) * sharpness / spreads, key * spreads + 9 * key_shift, value + value_shift])
 
-    model, x = to_int8(model, [example() for _ in range(8)], []), example()
+    model, x = to_int8(model, [example() for _ in range(8)], [], has_vit=True), example()
     graph = Graph(model.graph)
     products = (node for node in model.graph.node if node.op_type == "MatMul")
     assert {graph.producers[name].op_type for node in products for name in node.input} == {"DequantizeLinear"}

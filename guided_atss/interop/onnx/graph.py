@@ -11,7 +11,7 @@ from detectron2.structures import Boxes
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...modeling import OneStageDetector, TwoStageDetector
+from ...modeling import OneStageDetector, TwoStageDetector, ViT
 from ...modeling.roles import layer_prefixes
 from ...modeling.structures import Detections
 from ...modeling.thresholds import KNOWN_HEADS, can_apply_early, early_threshold, place_of_threshold
@@ -69,6 +69,10 @@ class TensorDetector(nn.Module):
         """How the names of the weights start in the layers that give scores, boxes or offsets."""
         roles = "output_layers", "added_layers"
         return [f"model.{prefix}" for role in roles for prefix in layer_prefixes(self.model, role)]
+
+    @property
+    def has_vit(self) -> bool:
+        return any(isinstance(part, ViT) for part in self.model.modules())
 
     @property
     def padding(self) -> list[int]:

@@ -37,8 +37,15 @@ TAP_CORRELATION = 0.8  # assumed between the inputs of a grouped convolution's f
 BETWEEN_CONVOLUTIONS = "Add", "MaxPool", "Relu", "Resize"
 
 
-def to_int8(model: onnx.ModelProto, images: Iterable[np.ndarray], output_layers: Sequence[str]) -> onnx.ModelProto:
-    """Calibrated on ``(1, H, W, 3)`` images. The name of an output layer's weight holds one of ``output_layers``."""
+def to_int8(
+    model: onnx.ModelProto, images: Iterable[np.ndarray], output_layers: Sequence[str], has_vit: bool = False
+) -> onnx.ModelProto:
+    """Calibrated on ``(1, H, W, 3)`` images.
+
+    Args:
+        output_layers: the name of each output layer's weight holds one of these.
+        has_vit: quantise attention too. That of other networks may run over windows, or over channels.
+    """
     model = copy.deepcopy(model)
     graph = Graph(model.graph)
     # Not by the name's start: a weight gets a prefix when a level's scale is folded into it.
@@ -46,7 +53,7 @@ def to_int8(model: onnx.ModelProto, images: Iterable[np.ndarray], output_layers:
     uneven = _with_uneven_inputs(graph)
     ends |= {_layer_before(graph, layer).output[0] for layer in uneven}
     nodes = _quantizable(graph, ends)
-    token_axes = {name: axis for attention in attentions(graph) for name, axis in attention.token_axes.items()}
+    token_axes = {name: axis for found in attentions(graph) for name, axis in found.token_axes.items() if has_vit}
     tensors = dict.fromkeys(name for node in nodes for name in (node.input[0], node.output[0]))
     seen = calibrate(model, tensors, token_axes, images)
     nodes = [node for node in nodes if node.input[0] in seen.ranges]
@@ -63,7 +70,8 @@ def to_int8(model: onnx.ModelProto, images: Iterable[np.ndarray], output_layers:
     model = _quantized(model, names, {name: own for name, own in seen.ranges.items() if name not in token_axes})
     normalize_bytes(Graph(model.graph))
     _keep_in_float(Graph(model.graph), ends)
-    quantize_attention(Graph(model.graph), seen)
+    if has_vit:
+        quantize_attention(Graph(model.graph), seen)
     return model
 
 

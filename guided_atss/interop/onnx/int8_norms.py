@@ -14,15 +14,15 @@ def normalize_bytes(graph: Graph) -> None:
     """
     for norm in (node for node in graph.proto.node if node.op_type == "InstanceNormalization"):
         grouping, ungrouping = graph.producers[norm.input[0]], graph.consumers[norm.output[0]][0]
-        restoring = graph.producers[grouping.input[0]]
-        if (restoring.op_type, grouping.op_type, ungrouping.op_type) == ("DequantizeLinear", "Reshape", "Reshape"):
-            graph.redirect(ungrouping.output[0], _normalized(graph, norm, restoring, ungrouping))
+        restoring, weighting = graph.producers[grouping.input[0]], graph.consumers[ungrouping.output[0]][0]
+        kinds = [node.op_type for node in (restoring, grouping, ungrouping, weighting)]
+        if kinds == ["DequantizeLinear", "Reshape", "Reshape", "Mul"] and weighting.input[1] in graph.constants:
+            graph.redirect(ungrouping.output[0], _normalized(graph, restoring, norm, weighting))
     graph.finish()
 
 
-def _normalized(graph: Graph, norm: NodeProto, restoring: NodeProto, ungrouping: NodeProto) -> str:
-    op, (stored, step, _) = graph.inserting_before(ungrouping), restoring.input
-    (weighting,) = graph.consumers[ungrouping.output[0]]
+def _normalized(graph: Graph, restoring: NodeProto, norm: NodeProto, weighting: NodeProto) -> str:
+    op, (stored, step, _) = graph.inserting_before(weighting), restoring.input
     groups, channels = (graph.constants[node.input[1]].dims[0] for node in (norm, weighting))
     averaging = np.full((channels, channels // groups, 1, 1), groups / channels, np.float32)
     epsilon = np.float32(attribute(norm, "epsilon") / graph.value(step).item() ** 2)

@@ -13,7 +13,7 @@ from .coders import Coder
 
 
 class Selector:
-    """Takes each level's best candidates, decodes them and suppresses duplicates, all in fixed shapes.
+    """Takes each level's best candidates, decodes them and suppresses duplicates. Its results are padded.
 
     Args:
         score_threshold: a class probability must exceed this. Centerness multiplies it only afterwards.
