@@ -140,7 +140,7 @@ def main() -> None:
     torch.manual_seed(0)
     data = TrainingData.load(DataSettings(args.data), needs_proposals=False)
 
-    columns = ["Model", "Input", *(f"`Predictor`, {kind}" for kind in PRECISIONS)]
+    columns = ["Model", "Input", *(f"Checkpoint, {kind}" for kind in PRECISIONS)]
     columns += [f"{RUNTIMES[name]}, {kind}" for kind in ("float32", "int8") for name in installed_runtimes()]
     columns += ["AP, float32", "AP, int8"]
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
