@@ -8,7 +8,7 @@ from detectron2.layers import Conv2d
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-MIN_CHANNELS = 192  # with fewer, or on a map of fewer cells, the transforms cost what they save
+MIN_CHANNELS = 192  # with fewer, or on a map of fewer cells, the transforms take most of the gain
 MIN_CELLS = 256
 
 # Along one axis, for the points 0, 1, -1, 2, -2 and infinity.
