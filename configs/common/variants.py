@@ -4,7 +4,7 @@ from detectron2.config import LazyCall as L
 from detectron2.layers import ShapeSpec
 from detectron2.modeling.roi_heads import MaskRCNNConvUpsampleHead
 
-from guided_atss.modeling import QualityFocalLoss
+from guided_atss.modeling import BoxRefiner, QualityFocalLoss
 
 
 def use_resnet(model, train, depth):
@@ -37,6 +37,7 @@ def use_light_guided_head(model):
     model.guide.location.update(at_positives=True, loss_weight=0.1)
     model.assigner.update(topk=15, match_every_object=True)
     model.criterion.class_loss = L(QualityFocalLoss)()
+    model.refiner = L(BoxRefiner)(channels="${..head.channels}")
     model.selector.vote_threshold = 0.5
 
 

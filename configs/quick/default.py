@@ -18,7 +18,7 @@ model.backbone = L(ViTPyramid)(
 )
 
 data.update(size=448, max_size=608, size_schedule=[3 / 7, 3 / 7, 4 / 7, 5 / 7, 1.0], min_zoom=1.0, max_zoom=1.3)
-optimizer.lr = 4e-3
+optimizer.update(lr=4e-3, momentum=0.9)
 optimizer.params.backbone_lr_factor = 0.025
 lr_multiplier = L(LinearParamScheduler)(start_value=1.0, end_value=0.02)  # a cosine leaves little for the full size
 train.update(init_checkpoint="timm/vit_small_patch14_dinov2.lvd142m", epochs=12, warmup_iters=50)

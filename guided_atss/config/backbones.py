@@ -17,7 +17,8 @@ def use_backbone(cfg: DictConfig, name: str, with_weights: bool = True) -> None:
     """
     # Not at the top: the models import this package, for yacs configs.
     from ..modeling import FeaturePyramid, TimmBackbone
-    from ..modeling.backbone.vit import NORM_GROUPS, ViT, ViTPyramid, plain_vits
+    from ..modeling.backbone.vit import ViT, ViTPyramid, plain_vits
+    from ..modeling.layers import NORM_GROUPS
 
     name = name.removeprefix("timm/")
     architecture, present = name.partition(".")[0], cfg.model.get("backbone") or {}

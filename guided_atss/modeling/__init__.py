@@ -14,6 +14,7 @@ from .dense.criterion import Criterion
 from .dense.guided_anchoring import GuidedAnchoring, LocationBranch, ShapeBranch
 from .dense.head import DenseHead
 from .dense.losses import BCELoss, BoundedIoULoss, FocalLoss, GIoULoss, QualityFocalLoss, SmoothL1Loss
+from .dense.refiner import BoxRefiner
 from .dense.sampler import Sampler
 from .dense.selector import Selector
 from .meta_arch.one_stage import OneStageDetector
@@ -34,6 +35,7 @@ __all__ = [
     "BoundedIoULoss",
     "BoxCoder",
     "BoxPredictor",
+    "BoxRefiner",
     "Criterion",
     "DenseHead",
     "DenseRPN",

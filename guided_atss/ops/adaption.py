@@ -68,7 +68,7 @@ def adapt(
 def adapt_where(
     features: Tensor, shapes: Tensor, offset_weight: Tensor, weight: Tensor, table: Tensor, mask: Tensor
 ) -> Tensor:
-    """``adapt`` at the cells of an ``(N, P)`` mask and zero elsewhere, ``(N, P, O)``. For inference."""
+    """``adapt`` at the cells of an ``(N, P)`` mask and zero elsewhere, ``(N, P, O)``. On a GPU, for inference only."""
     if use_kernel("adaption", features):
         from . import adaption_triton
 
@@ -98,7 +98,7 @@ def _bilinear_taps(
     return torch.stack(corners, -1).flatten(0, 1), torch.stack(blend, -1).flatten(0, 1)
 
 
-def neighbours(position: Tensor, offset: Tensor, size: Tensor) -> list[tuple[Tensor, Tensor]]:
+def neighbours(position: Tensor | int, offset: Tensor, size: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Along one axis, the cells before and after a shifted position, and their weights: zero off the map."""
     whole = offset.detach().floor()
     fraction, before = offset - whole, position + whole.int()

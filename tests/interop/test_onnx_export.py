@@ -13,7 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from tiny import ATSS, CLASSES, GUIDED_ATSS, guided, random_boxes, shrinking, tiny_model, tiny_spec
+from tiny import ATSS, CLASSES, guided, random_boxes, shrinking, tiny_model, tiny_spec
 
 from guided_atss import Predictor, UserError
 from guided_atss.checkpoint.file import Checkpoint
@@ -46,7 +46,12 @@ MODELS = {
         "model.selector.vote_threshold=0.5",
     ),
     "ga_faster_rcnn": (guided("ga_faster_rcnn"),),
-    "guided_atss": (GUIDED_ATSS, SHALLOW, *two_levels(), "backbone=test_vit", "model.backbone.bottom_up.stride=8"),
+    "guided_atss": (
+        "quick/default",
+        *two_levels(),
+        "model.backbone.bottom_up.stride=8",
+        "model.backbone.bottom_up.trained_blocks=0",
+    ),
 }
 
 

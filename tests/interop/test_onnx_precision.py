@@ -11,7 +11,7 @@ import timm
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx import numpy_helper
-from tiny import GUIDED_ATSS, tiny_model, tiny_spec
+from tiny import tiny_model, tiny_spec
 
 from guided_atss import Predictor
 from guided_atss.checkpoint.file import Checkpoint
@@ -22,7 +22,7 @@ from guided_atss.interop.onnx.cleaning import with_float16_weights
 from guided_atss.interop.onnx.int8 import compensated_rounding
 from guided_atss.interop.onnx.nodes import Graph
 
-GUIDED_VIT = GUIDED_ATSS, "backbone=test_vit", "model.head.depth=1", "model.selector.max_detections=10"
+GUIDED_VIT = "quick/default", "model.backbone.bottom_up.trained_blocks=0", "model.selector.max_detections=10"
 GUIDED_VIT += "model.in_features=[p3]", "model.anchor_generator.strides=[8]", "model.selector.score_threshold=0.0"
 
 
@@ -80,8 +80,8 @@ def test_int8_is_scored_refused_or_written_and_cannot_saturate(folder, capsys):
     assert len(attention) == 2 and {node.op_type for node in layers} == {"Conv", "Gemm", "MatMul"}
     assert all(np.ptp(graph.value(node.input[1])) == 0 for node in graph.layers())  # only the means of norms
     assert all(abs(graph.value(restored[node.input[1]])).max() == 64 for node in layers)
-    (boxes,) = (node for node in layers if "bbox_pred" in node.input[1])
-    assert "QuantizeLinear" not in {node.op_type for node in graph.consumers[boxes.output[0]]}
+    first, second = (node.output[0] for node in layers if "bbox_pred" in node.input[1])
+    assert "QuantizeLinear" not in {node.op_type for node in graph.consumers[first] + graph.consumers[second]}
     for runtime in RUNTIMES:  # the float model's own detections are the labels
         capsys.readouterr()
         main(["eval", str(path), f"--data={folder}/data", f"--runtime={runtime}", "--json"])

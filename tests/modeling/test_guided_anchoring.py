@@ -8,7 +8,7 @@ from detectron2.utils.events import EventStorage
 from tiny import ATSS, GUIDED_ATSS, guided, random_input, tiny_model
 from torch.nn import functional as F
 
-from guided_atss.modeling import AnchorGenerator, DenseHead, LocationBranch
+from guided_atss.modeling import AnchorGenerator, Criterion, DenseHead, LocationBranch
 from guided_atss.modeling.structures import GroundTruth, Predictions
 from guided_atss.ops.boxes import centers, iou
 from guided_atss.ops.pyramid import take
@@ -146,3 +146,20 @@ def test_the_location_loss_at_positives_leaves_out_padding_and_crowds():
         logits, anchors, gt, torch.tensor([[0, -1, -1, -2]])
     )
     assert (term.total / term.divisor).item() == pytest.approx(-2 * math.log(0.8 * 0.75))
+
+
+@pytest.mark.parametrize("name", ["quick/default", GUIDED_ATSS, guided("ga_retinanet")])
+@pytest.mark.parametrize("objects", [0, 5])
+def test_adapting_boxes_at_positives_only_changes_no_loss_or_gradient(name, objects):
+    class SeesAllBoxes(Criterion):
+        pass
+
+    model, results, adapted = tiny_model(name, lively=True), [], []
+    model.head.box_adaption.register_forward_pre_hook(lambda _, inputs: adapted.append(inputs[2]))
+    for model.criterion.__class__ in Criterion, SeesAllBoxes:
+        torch.manual_seed(0)
+        losses = model([random_input(objects=objects), random_input(objects=0)])
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        results.append((losses, torch.autograd.grad(sum(losses.values()), trained)))
+    assert adapted[0].float().mean() < 0.5 and adapted[1] is None
+    torch.testing.assert_close(*results)

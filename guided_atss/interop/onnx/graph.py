@@ -93,7 +93,7 @@ class TensorDetector(nn.Module):
     def forward(self, images: Tensor, threshold: Tensor, min_score: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         count, height, width, _ = images.shape
         sizes = torch.stack([torch.full((count,), side, dtype=torch.int64) for side in (height, width)], 1)
-        features = self.model.backbone(self._normalized(images))
+        features = self.model.maps_of(self._normalized(images))
         with self.asking(threshold):
             found = self._first_detections(features, sizes)
             boxes, scores, classes, _, valid = found

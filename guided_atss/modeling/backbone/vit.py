@@ -10,10 +10,9 @@ from torch.nn import functional as F
 
 from ...ops.attention import attention
 from ...utils.errors import did_you_mean
-from ..dense.head import GroupNormReLU
+from ..layers import conv_block
 
 TAPS = 4  # evenly spaced blocks whose tokens the pyramid reads
-NORM_GROUPS = 8
 PLAIN_ATTENTION = {"qkv", "q_norm", "k_norm", "attn_drop", "norm", "proj", "proj_drop"}  # timm's layers
 DETAIL_CHANNELS = (3, 16, 32, 64, 64)  # of the image, and at strides 2, 4, 8 and 16
 
@@ -134,10 +133,10 @@ class ViTPyramid(Backbone):
         self.bottom_up = bottom_up
         hidden = 3 * out_channels
         widths = DETAIL_CHANNELS[:middle] if finest < middle else ()
-        self.mix = _block(bottom_up.channels, hidden, 1)
-        self.middle = _block(hidden, out_channels, 1)
-        self.coarser = nn.ModuleList(_block(out_channels, out_channels, 3, 2) for _ in range(middle, coarsest))
-        self.detail = nn.ModuleList(_block(a, b, 3, 2) for a, b in pairwise(widths))
+        self.mix = conv_block(bottom_up.channels, hidden, 1)
+        self.middle = conv_block(hidden, out_channels, 1)
+        self.coarser = nn.ModuleList(conv_block(out_channels, out_channels, 3, 2) for _ in range(middle, coarsest))
+        self.detail = nn.ModuleList(conv_block(a, b, 3, 2) for a, b in pairwise(widths))
         self.finer = nn.ModuleList(
             _Finer(hidden if level == middle - 1 else out_channels, widths[level], out_channels, 3 if level > 2 else 1)
             for level in range(middle - 1, finest - 1, -1)
@@ -166,12 +165,7 @@ class _Finer(nn.Module):
         super().__init__()
         self.unfold = nn.Conv2d(in_channels, 4 * out_channels, 1)
         self.lateral = nn.Conv2d(detail_channels, out_channels, 1, bias=False)
-        self.output = _block(out_channels, out_channels, kernel_size)
+        self.output = conv_block(out_channels, out_channels, kernel_size)
 
     def forward(self, coarse: Tensor, detail: Tensor) -> Tensor:
         return self.output(self.lateral(detail) + F.pixel_shuffle(self.unfold(coarse), 2))
-
-
-def _block(in_channels: int, out_channels: int, kernel_size: int, stride: int = 1) -> nn.Sequential:
-    conv = nn.Conv2d(in_channels, out_channels, kernel_size, stride, kernel_size // 2, bias=False)
-    return nn.Sequential(conv, GroupNormReLU(NORM_GROUPS, out_channels))

@@ -11,6 +11,7 @@ from ..anchors import Anchors
 from ..structures import IGNORED, GroundTruth, LossTerm, Predictions
 from .coders import Coder
 from .losses import BoxLoss, ClassLoss
+from .refiner import Refinement
 from .sampler import count_per_image, sample_size
 
 BOX_WEIGHTINGS = ("uniform", "centerness", "quality")
@@ -62,14 +63,24 @@ class Criterion:
         gt: GroundTruth,
         coder: Coder,
         quality: Tensor | None = None,
+        refined: tuple[Tensor, Refinement] | None = None,
     ) -> dict[str, LossTerm]:
-        """``quality`` is ``(N, R)``, and given only by an assigner with soft targets."""
+        """``quality`` is ``(N, R)``, and given only by an assigner with soft targets.
+
+        ``refined`` is a refiner's step for the anchors of an ``(N, S)`` index. A predicted box's IoU is then that after
+        the step, and each step has half the box loss.
+        """
         logits, deltas = predictions.logits, predictions.deltas
         positive, objects, anchor_boxes = matches >= 0, matches.clamp(min=0), anchors.boxes.detach()
         classes = torch.where(positive, take(gt.classes, objects), -1)
         targets = classes[..., None] == torch.arange(logits.shape[-1], device=logits.device)  # (N, R, K)
         # Every other anchor gets itself as its box: harmless under a log, where masking afterwards would leave NaN.
         boxes = torch.where(positive[..., None], take(gt.boxes, objects), anchor_boxes)
+
+        if refined is not None:
+            index, step = refined
+            step_boxes = take(boxes, index)
+            step_iou = iou(step.boxes.detach(), step_boxes)
 
         weights = {"uniform": positive}  # each is (N, R), and zero but at positives
         learns_quality = getattr(self.class_loss, "needs_quality", False)
@@ -79,6 +90,7 @@ class Criterion:
         if soft or "quality" in (box_weighting, self.normalizer):
             if quality is None:
                 quality = iou(coder.decode(deltas, anchors).detach(), boxes)
+                quality = quality if refined is None else quality.scatter(1, index, step_iou)
             weights["quality"] = quality * positive
         if soft:
             targets = targets * weights["quality"][..., None].to(logits.dtype)
@@ -100,7 +112,17 @@ class Criterion:
         box_weights = weights[box_weighting]
         losses = self.box_loss(deltas, boxes, anchors, coder) * box_weights
         box_count = count if box_weighting == "uniform" else box_weights.sum()
-        return terms | {"loss_box_reg": self._term(self.box_weight, losses, box_count)}
+        if refined is None:
+            return terms | {"loss_box_reg": self._term(self.box_weight, losses, box_count)}
+
+        step_losses = self.box_loss(step.deltas, step_boxes, step.starts, step.coder) * take(box_weights, index)
+        iou_losses = F.binary_cross_entropy_with_logits(step.iou_logits, step_iou, reduction="none")
+        step_positive = take(positive, index)
+        return terms | {
+            "loss_box_reg": self._term(self.box_weight / 2, losses, box_count),
+            "loss_box_refined": self._term(self.box_weight / 2, step_losses, box_count),
+            "loss_iou": self._term(1.0, iou_losses * step_positive, step_positive.sum()),
+        }
 
     def _term(self, weight: float, losses: Tensor, count: Tensor) -> LossTerm:
         return LossTerm(weight * losses.sum(), count, self.across_ranks)

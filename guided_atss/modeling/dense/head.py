@@ -10,10 +10,10 @@ from detectron2.layers import Conv2d
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...ops.group_norm import group_norm_relu
 from ...ops.pyramid import flatten_levels, level_shapes, split_levels
 from ..anchors import AnchorGenerator
 from ..deformable import DeformConv2d
+from ..layers import GroupNormReLU
 from ..structures import Predictions
 from .adaption import Adaption, hidden_std
 from .guidance import Guidance
@@ -24,11 +24,6 @@ class Towers(NamedTuple):
 
     cls: list[Tensor]
     box: list[Tensor]
-
-
-class GroupNormReLU(nn.GroupNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        return group_norm_relu(x, self.num_groups, self.weight, self.bias, self.eps)
 
 
 class DenseHead(nn.Module):
@@ -89,18 +84,32 @@ class DenseHead(nn.Module):
         cls = [self.cls_tower(level) for level in features]
         return Towers(cls, cls if self.box_tower is None else [self.box_tower(level) for level in features])
 
-    def forward(self, towers: Towers, guidance: Guidance | None = None, needed: Tensor | None = None) -> Predictions:
-        """Predictions for all R anchors. Those outside the ``(N, P)`` needed cells are meaningless, and cost less."""
+    def forward(
+        self,
+        towers: Towers,
+        guidance: Guidance | None = None,
+        needed: Tensor | None = None,
+        boxes_needed: Tensor | None = None,
+    ) -> Predictions:
+        """Predictions for all R anchors. Those outside the ``(N, P)`` needed cells are meaningless, and cost less.
+
+        ``boxes_needed`` is the same for deltas and centerness alone.
+        """
         cls, box = towers
         if self.cls_adaption is not None:
             assert guidance is not None
-            shapes = self.cls_adaption.shapes(guidance)
-            if needed is not None and self.kernel_size > 1:
-                around = split_levels(needed[..., None].float(), level_shapes(cls))
-                needed = flatten_levels([F.max_pool2d(level, 3, 1, 1) for level in around])[..., 0] > 0
-            cls = self.cls_adaption(cls, shapes, needed)
-            box = cls if self.box_adaption is None else self.box_adaption(box, shapes, needed)
+            shapes, cells = self.cls_adaption.shapes(guidance), self._cells_read(needed, cls)
+            box_cells = cells if boxes_needed is None else self._cells_read(boxes_needed, cls)
+            cls = self.cls_adaption(cls, shapes, cells)
+            box = cls if self.box_adaption is None else self.box_adaption(box, shapes, box_cells)
         return self._outputs(cls, box)
+
+    def _cells_read(self, needed: Tensor | None, maps: Sequence[Tensor]) -> Tensor | None:
+        """By the output convolutions at the needed cells."""
+        if needed is None or self.kernel_size == 1:
+            return needed
+        around = split_levels(needed[..., None].float(), level_shapes(maps))
+        return flatten_levels([F.max_pool2d(level, 3, 1, 1) for level in around])[..., 0] > 0
 
     def above(self, features: Sequence[Tensor], threshold: float) -> Predictions:
         """Of a head without adaption. A level with no class probability over the threshold skips its box tower."""

@@ -1,5 +1,7 @@
 """From dense predictions to each image's best boxes."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,7 @@ from ...ops.pyramid import take
 from ..anchors import Anchors
 from ..structures import Detections, Predictions
 from .coders import Coder
+from .refiner import Refinement
 
 
 class Selector:
@@ -48,7 +51,15 @@ class Selector:
         self.candidates, self.max_detections = candidates or 10 * max_detections, max_detections
         self.rank, self.nms_within, self.vote_threshold = rank, nms_within, vote_threshold
 
-    def __call__(self, predictions: Predictions, anchors: Anchors, coder: Coder, image_sizes: Tensor) -> Detections:
+    def __call__(
+        self,
+        predictions: Predictions,
+        anchors: Anchors,
+        coder: Coder,
+        image_sizes: Tensor,
+        refine: Callable[[Anchors], Refinement] | None = None,
+    ) -> Detections:
+        """``refine`` is a refiner's step. It follows NMS and any vote, and NMS then runs again."""
         best_logits = predictions.logits.amax(-1).masked_fill(~anchors.valid, -torch.inf)
         per_level = []
         for level in anchors.levels:
@@ -66,26 +77,35 @@ class Selector:
 
         groups = classes if self.nms_within == "class" else chosen.strides.long()
         found = Detections(boxes, scores, classes, logits, live)
-        if self.vote_threshold is None:
+        if self.vote_threshold is None and refine is None:
             return self._suppressed(found, groups, self.max_detections)[0]
+
         # Spare boxes replace those that the second NMS drops, so that a crowded image still reaches the limit.
-        best, best_groups = self._suppressed(found, groups, self.max_detections * 3 // 2)
-        if boxes.is_cpu and not self.fixed_shapes and (exporting() or not torch.compiler.is_compiling()):
-            filled, alive = _used_places(best.valid), _used_places(live)  # a CPU need not work on padding
-            best = Detections(*(field.index_select(1, filled) for field in best))
-            best_groups = best_groups.index_select(1, filled)
-            boxes, scores, groups, live = (field.index_select(1, alive) for field in (boxes, scores, groups, live))
-        overlaps = iou(best.boxes[:, :, None], boxes[:, None])  # (N, D, C)
-        voters = live[:, None] & (best_groups[..., None] == groups[:, None])
-        weights = voters * scores[:, None] ** 2 * (overlaps - self.vote_threshold).clamp(min=0)
-        voted = best._replace(boxes=clip(_weighted_means(best.boxes, boxes, weights), image_sizes))
-        return self._suppressed(voted, best_groups, self.max_detections)[0]
+        best, places = self._suppressed(found, groups, self.max_detections * 3 // 2)
+        best, places = self._without_padding(best, places)
+        best_groups = take(groups, places)
+        if self.vote_threshold is not None:
+            voted = _vote(best.boxes, best_groups, *self._without_padding(found, groups), self.vote_threshold)
+            best = best._replace(boxes=clip(voted, image_sizes))
+        if refine is not None:
+            step = refine(chosen.take(places)._replace(boxes=best.boxes))
+            boxes, scores = clip(step.boxes, image_sizes), best.scores * step.iou_logits.sigmoid().sqrt()
+            best = best._replace(boxes=boxes, scores=scores, valid=best.valid & nonempty(boxes))
+        return self._suppressed(best, best_groups, self.max_detections)[0]
 
     def _suppressed(self, found: Detections, groups: Tensor, limit: int) -> tuple[Detections, Tensor]:
-        """The best ``limit`` that survive NMS, and their groups."""
+        """The best ``limit`` that survive NMS, and their places in ``found``."""
         kept = nms(found.boxes, torch.where(found.valid, found.scores, DROPPED), groups, self.nms_threshold, limit)
-        boxes, scores, classes, logits, groups = (take(field, kept.clamp(min=0)) for field in (*found[:4], groups))
-        return Detections(boxes, scores, classes, logits, kept >= 0), groups
+        places = kept.clamp(min=0)
+        boxes, scores, classes, logits = (take(field, places) for field in found[:4])
+        return Detections(boxes, scores, classes, logits, kept >= 0), places
+
+    def _without_padding(self, found: Detections, beside: Tensor) -> tuple[Detections, Tensor]:
+        """A CPU need not work on places that no image uses. ``beside`` has a value for each place."""
+        if not found.boxes.is_cpu or self.fixed_shapes or (torch.compiler.is_compiling() and not exporting()):
+            return found, beside
+        used = _used_places(found.valid)
+        return Detections(*(field.index_select(1, used) for field in found)), beside.index_select(1, used)
 
     def _pair_with_classes(self, index: Tensor, logits: Tensor, valid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """A level's best pairs all belong to its best anchors, so only those are searched."""
@@ -105,11 +125,14 @@ def _used_places(valid: Tensor) -> Tensor:
     return places
 
 
-def _weighted_means(kept: Tensor, candidates: Tensor, weights: Tensor) -> Tensor:
-    """Of ``(N, C, 4)`` candidates under ``(N, D, C)`` weights. A box with no weights stays as it is."""
+def _vote(kept: Tensor, kept_groups: Tensor, found: Detections, groups: Tensor, threshold: float) -> Tensor:
+    """The ``(N, D, 4)`` kept boxes as weighted means of the C candidates. A box with no voters stays as it is."""
+    overlaps = iou(kept[:, :, None], found.boxes[:, None])  # (N, D, C)
+    voters = found.valid[:, None] & (kept_groups[..., None] == groups[:, None])
+    weights = voters * found.scores[:, None] ** 2 * (overlaps - threshold).clamp(min=0)
     total = weights.sum(2, keepdim=True)
     # Spelled out, because autocast would round a matrix product, and with it the boxes.
-    sums = torch.stack([(weights * side[:, None]).sum(2) for side in candidates.unbind(2)], 2)
+    sums = torch.stack([(weights * side[:, None]).sum(2) for side in found.boxes.unbind(2)], 2)
     return torch.where(total > 0, sums / total, kept)
 
 

@@ -1,6 +1,8 @@
 """Dense prediction over a pyramid: all of a one-stage detector after its backbone, and all of an RPN."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +19,7 @@ from .criterion import Criterion
 from .guidance import Guidance
 from .guided_anchoring import GuidedAnchoring
 from .head import DenseHead, Towers
+from .refiner import POSITIVES_PER_OBJECT, BoxRefiner, Refinement
 from .sampler import Sampler
 from .selector import Selector
 
@@ -36,6 +39,7 @@ class Prepared(NamedTuple):
     anchors: Anchors  # which boxes start from: the guided ones, where there is a guide
     guidance: Guidance | None
     image_sizes: Tensor
+    detail: Tensor | None = None  # a refiner's fine map
 
 
 class DenseStage(nn.Module):
@@ -46,6 +50,7 @@ class DenseStage(nn.Module):
         sampler: train on a random sample of the anchors, rather than on all.
         guide: predict the anchors, rather than use the generator's as they are.
         assign_base_anchors: choose positives among the generator's anchors, though boxes start from the guided ones.
+        refiner: correct each box in a second step.
     """
 
     def __init__(
@@ -61,6 +66,7 @@ class DenseStage(nn.Module):
         sampler: Sampler | None = None,
         guide: GuidedAnchoring | None = None,
         assign_base_anchors: bool = False,
+        refiner: BoxRefiner | None = None,
         **others: Any,
     ) -> None:
         super().__init__(**others)
@@ -71,8 +77,13 @@ class DenseStage(nn.Module):
             raise ValueError(f"a shape branch needs one base anchor per cell, not {anchor_generator.per_cell}")
         if getattr(head, "needs_shapes", False) and not shaped:
             raise ValueError("feature adaption needs a guide with a shape branch; set the head's adaption to null")
+        if refiner is not None and not (_takes(criterion, "refined") and _takes(selector, "refine")):
+            raise ValueError(
+                "a refiner needs a criterion that takes 'refined' and a selector that takes 'refine'; "
+                "set refiner to null"
+            )
         self.in_features, self.anchor_generator = list(in_features), anchor_generator
-        self.head, self.guide = head, guide
+        self.head, self.guide, self.refiner = head, guide, refiner
         self.assigner, self.sampler, self.coder = assigner, sampler, coder
         self.criterion, self.selector, self.assign_base_anchors = criterion, selector, assign_base_anchors
 
@@ -91,15 +102,16 @@ class DenseStage(nn.Module):
     def prepare(self, features: dict[str, Tensor], image_sizes: Tensor) -> Prepared:
         maps = [features[name] for name in self.in_features]
         anchors, towers = self.anchor_generator(level_shapes(maps), image_sizes), self.head.towers(maps)
+        detail = None if self.refiner is None else features["detail"]
         if self.guide is None:
-            return Prepared(towers, anchors, anchors, None, image_sizes)
+            return Prepared(towers, anchors, anchors, None, image_sizes, detail)
         guidance = self.guide(towers, anchors)
-        return Prepared(towers, anchors, guidance.anchors, guidance, image_sizes)
+        return Prepared(towers, anchors, guidance.anchors, guidance, image_sizes, detail)
 
     def losses(self, prepared: Prepared, gt: GroundTruth) -> dict[str, LossTerm]:
-        towers, base_anchors, anchors, guidance, _ = prepared
-        predictions = None  # with a sampler, only the sample's may be needed
-        if self.sampler is None or getattr(self.assigner, "needs_predictions", False):
+        towers, base_anchors, anchors, guidance, *_ = prepared
+        predictions = None  # the matches may show that only some are needed
+        if getattr(self.assigner, "needs_predictions", False) or not (self.sampler or self._adapts_positives_only(gt)):
             predictions = self.head(towers, guidance)
         matches, quality = self.assign(prepared, gt, predictions)
         terms = {}
@@ -112,10 +124,32 @@ class DenseStage(nn.Module):
             index, matches = self.sampler(matches)
             predictions = self.head.at(towers, guidance, index) if predictions is None else predictions.take(index)
             anchors, quality = anchors.take(index), None if quality is None else take(quality, index)
-        assert predictions is not None
-        soft = {} if quality is None else {"quality": quality}
-        terms |= self.criterion(predictions, anchors, matches, gt, self.coder, **soft)
+        if predictions is None:
+            predictions = self.head(towers, guidance, boxes_needed=matches >= 0)
+        optional: dict[str, Any] = {} if quality is None else {"quality": quality}
+        if self.refiner is not None:
+            optional["refined"] = self._refine_positives(prepared, predictions.deltas, anchors, matches >= 0, gt)
+        terms |= self.criterion(predictions, anchors, matches, gt, self.coder, **optional)
         return terms | {"unmatched_objects": unmatched}
+
+    def _adapts_positives_only(self, gt: GroundTruth) -> bool:
+        """For boxes, as our criterion weighs no others. Only a CPU can list the positives without waiting."""
+        is_ours = type(self.head) is DenseHead and type(self.criterion) is Criterion
+        return is_ours and self.head.box_adaption is not None and gt.boxes.is_cpu
+
+    def _refine_positives(
+        self, prepared: Prepared, deltas: Tensor, anchors: Anchors, positive: Tensor, gt: GroundTruth
+    ) -> tuple[Tensor, Refinement]:
+        count = min(positive.shape[1], POSITIVES_PER_OBJECT * gt.boxes.shape[1])
+        if positive.is_cpu and not torch.compiler.is_compiling():  # a CPU need not work on padding
+            count = int(positive.sum(1).max().clamp(1, count))
+        index = positive.float().topk(count, sorted=False).indices
+        chosen = anchors.take(index)
+        return index, self._refine(prepared, chosen._replace(boxes=self.coder.decode(take(deltas, index), chosen)))
+
+    def _refine(self, prepared: Prepared, starts: Anchors) -> Refinement:
+        assert self.refiner is not None
+        return self.refiner(prepared.towers.box, prepared.detail, prepared.anchors, starts)
 
     @torch.no_grad()
     def assign(
@@ -138,4 +172,10 @@ class DenseStage(nn.Module):
             kept = prepared.guidance.kept
             anchors = anchors._replace(valid=anchors.spread(kept))
         predictions = self.head(prepared.towers, prepared.guidance, kept)
-        return selector(predictions, anchors, self.coder, prepared.image_sizes)
+        optional = {} if self.refiner is None else {"refine": partial(self._refine, prepared)}
+        return selector(predictions, anchors, self.coder, prepared.image_sizes, **optional)
+
+
+def _takes(part: Callable, argument: str) -> bool:
+    parameters = inspect.signature(part).parameters.values()
+    return any(own.name == argument or own.kind is own.VAR_KEYWORD for own in parameters)

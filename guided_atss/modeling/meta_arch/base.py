@@ -136,7 +136,11 @@ class DetectorBase(nn.Module):
         rows = torch.arange(batch.images.shape[2], device=self.device)[:, None] < heights
         columns = torch.arange(batch.images.shape[3], device=self.device) < widths
         images = (batch.images - self.pixel_mean) * (rows / self.pixel_std) * columns
-        return self.backbone(images.contiguous(memory_format=torch.channels_last))
+        return self.maps_of(images.contiguous(memory_format=torch.channels_last))
+
+    def maps_of(self, images: Tensor) -> dict[str, Tensor]:
+        """All that is computed from the normalised images themselves."""
+        return self.backbone(images)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """Also under Detectron2's trainers, weights say what input they were trained on."""

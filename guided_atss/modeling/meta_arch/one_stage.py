@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from detectron2.structures import Boxes, Instances
+from torch import Tensor
 
 from ...ops.pyramid import level_shapes
 from ..dense.head import DenseHead
@@ -20,6 +21,10 @@ class OneStageDetector(DenseStage, DetectorBase):
         super().__init__(**parts)
         self.fit_to(self.backbone.output_shape(), self.size_divisibility)
 
+    def maps_of(self, images: Tensor) -> dict[str, Tensor]:
+        maps = super().maps_of(images)
+        return maps if self.refiner is None else maps | {"detail": self.refiner.stem(images)}
+
     def dense(self, batch: Batch) -> DenseOutput:
         if batch.gt is None and batch.images.is_cpu and self._can_skip_box_towers:
             features = self.features(batch)
@@ -34,8 +39,9 @@ class OneStageDetector(DenseStage, DetectorBase):
 
     @property
     def _can_skip_box_towers(self) -> bool:
-        """A guide reads the box tower before there are scores, and a trace cannot look at them."""
-        is_plain = type(self.head) is DenseHead and type(self.selector) is Selector and self.guide is None
+        """A guide or a refiner reads the box tower of every level, and a trace cannot look at the scores."""
+        is_plain = type(self.head) is DenseHead and type(self.selector) is Selector
+        is_plain = is_plain and self.guide is None and self.refiner is None
         traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
         return is_plain and self.head.box_tower is not None and not (self.training or traced)
 

@@ -25,6 +25,8 @@ class DenseRPN(DenseStage):
         super().__init__(**parts)
         if self.head.num_classes != 1:
             raise ValueError(f"an RPN's head has one class, not {self.head.num_classes}")
+        if self.refiner is not None:
+            raise ValueError("an RPN takes no refiner, since the RoI heads refine its boxes")
         self.train_selector = train_selector
 
     def propose(self, features: dict[str, Tensor], image_sizes: Tensor, gt: GroundTruth | None) -> DenseOutput:
