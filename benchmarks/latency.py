@@ -22,7 +22,7 @@ from guided_atss.checkpoint.spec import ModelSpec
 from guided_atss.config.settings import DataSettings
 from guided_atss.data.images import read_image
 from guided_atss.data.inputs import resize
-from guided_atss.runtime.acceleration import fuse_for_inference
+from guided_atss.runtime.acceleration import fuse_for_inference, use_cpu_convolutions
 from guided_atss.runtime.device import Runtime
 
 CLASSES = 11
@@ -39,6 +39,7 @@ def ours(name: str, image: Tensor, precision: str) -> Callable[[], object]:
         model = ModelSpec.of(load_config(name).model, DataSettings(), list(map(str, numbers)), numbers).build()
     runtime = Runtime.place(model.eval(), "cpu", precision)
     fuse_for_inference(model, runtime.dtype)
+    use_cpu_convolutions(model, runtime)
     return partial(run, model, runtime, [{"image": image}])
 
 

@@ -1,4 +1,4 @@
-"""For CPUs and small devices: the default's head and recipe on MobileNetV3."""
+"""For CPUs and small devices: the default's recipe on MobileNetV3, with one tower for classes and boxes."""
 
 from detectron2.config import LazyCall as L
 
@@ -13,5 +13,6 @@ model.backbone = L(FeaturePyramid)(
     extra_from=None,
     lateral_norm_groups=8,
 )
+model.head.shared_tower = True
 optimizer.params.backbone_lr_factor = 0.25
 train.update(init_checkpoint="timm/mobilenetv3_large_100.ra_in1k", epochs=24)

@@ -25,8 +25,7 @@ from ..evaluation.detections import Detections
 from ..modeling import GuidedAnchoring
 from ..modeling.meta_arch.base import DetectorBase, group_by_padded_size
 from ..modeling.thresholds import can_apply_early, early_threshold, place_of_threshold
-from ..ops.winograd import winograd_pays
-from ..runtime.acceleration import accelerate, choose_fast_paths, fuse_for_inference, use_winograd
+from ..runtime.acceleration import accelerate, choose_fast_paths, fuse_for_inference, use_cpu_convolutions
 from ..runtime.cuda_graphs import retried_without_graphs
 from ..runtime.device import Runtime, explaining_out_of_memory
 from ..utils.console import progress_bar
@@ -146,7 +145,7 @@ def load_runner(
     model = checkpoint.build()
     runtime, spec = Runtime.place(model, device, precision), checkpoint.spec
     fuse_for_inference(model, runtime.dtype)
-    if winograd_pays(runtime.device, runtime.dtype) and not compiled:
-        use_winograd(model)
+    if not compiled:
+        use_cpu_convolutions(model, runtime)
     accelerate(model, runtime, (spec.size, spec.max_size), choose_fast_paths(runtime, fast_paths), compiled)
     return InferenceRunner(model, spec, runtime)

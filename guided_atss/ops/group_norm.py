@@ -6,7 +6,7 @@ from torch import Tensor
 from .kernels import exporting, use_kernel
 
 SMALL_MAP = 2048  # cells; below this PyTorch's channels-last CPU kernel is several times slower than its other one
-FEW_CHANNELS = 32  # up to these it is slower too
+FEW_CHANNELS = 32  # up to these its backward pass is slower too
 
 
 def group_norm_relu(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -23,7 +23,8 @@ def group_norm_relu(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: f
         with torch.autocast("cuda", enabled=False):  # it would keep two float32 copies of the map
             normalized = torch.group_norm(x, groups, weight, bias, eps)
         return normalized.contiguous(memory_format=torch.channels_last).relu_()
-    if x.is_cpu and not exporting() and (x.shape[2] * x.shape[3] < SMALL_MAP or x.shape[1] <= FEW_CHANNELS):
+    slow_backward = x.requires_grad and x.shape[1] <= FEW_CHANNELS
+    if x.is_cpu and not exporting() and (x.shape[2] * x.shape[3] < SMALL_MAP or slow_backward):
         normalized = torch.group_norm(x.contiguous(), groups, weight, bias, eps)
         return normalized.contiguous(memory_format=torch.channels_last).relu_()
     return torch.group_norm(x, groups, weight, bias, eps).relu_()

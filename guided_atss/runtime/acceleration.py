@@ -12,11 +12,11 @@ from ..modeling.backbone.resnet import FoldedConv2d
 from ..modeling.backbone.timm_backbone import TimmBackbone
 from ..modeling.meta_arch.base import DetectorBase
 from ..ops.kernels import KERNELS
-from ..ops.winograd import WinogradConv2d, is_wide_3x3
+from ..ops.winograd import WinogradConv2d, is_wide_3x3, winograd_pays
 from ..utils.console import logger
 from .compiling import can_compile, compile_if_it_matches, compile_model, require_compiler
 from .cuda_graphs import GraphRunner
-from .device import Runtime
+from .device import Runtime, has_bfloat16
 from .verdicts import verdicts_for
 
 LONG_RUN = 100e9  # training pixels, about a COCO epoch: minutes of compiling should not cost more than they save
@@ -83,8 +83,23 @@ def fuse_for_inference(model: nn.Module, dtype: torch.dtype) -> None:
                 parameter.data = parameter.data.to(dtype)
 
 
-def use_winograd(model: nn.Module) -> None:
-    """For inference only, after ``fuse_for_inference``."""
+def use_cpu_convolutions(model: nn.Module, runtime: Runtime) -> None:
+    """Those that are faster than PyTorch's plain one. For inference only, after ``fuse_for_inference``."""
+    if _packing_pays(runtime):
+        for backbone in [module for module in model.modules() if isinstance(module, TimmBackbone)]:
+            backbone.pack_convolutions()
+    if winograd_pays(runtime.device, runtime.dtype):
+        _use_winograd(model)
+
+
+def _packing_pays(runtime: Runtime) -> bool:
+    if runtime.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    in_hardware = runtime.dtype == torch.float32 or (runtime.dtype == torch.bfloat16 and has_bfloat16(runtime.device))
+    return in_hardware and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def _use_winograd(model: nn.Module) -> None:
     replacements = {conv: WinogradConv2d(conv) for conv in model.modules() if is_wide_3x3(conv)}
     for name, module in list(model.named_modules()):
         if module in replacements:

@@ -12,6 +12,7 @@ from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.inference import runner
 from guided_atss.ops import winograd
 from guided_atss.ops.winograd import WinogradConv2d, is_wide_3x3
+from guided_atss.runtime import acceleration
 
 
 @given(st.integers(0, 3), st.integers(1, 21), st.integers(0, 5), st.booleans())
@@ -38,7 +39,7 @@ def test_a_model_detects_the_same(config, monkeypatch):
     checkpoint = Checkpoint(tiny_spec(*config), tiny_model(*config, lively=True).state_dict())
     rgb, found = np.random.default_rng(0).integers(256, size=(150, 200, 3), dtype=np.uint8), []
     for pays in False, True:
-        monkeypatch.setattr(runner, "winograd_pays", lambda *_, pays=pays: pays)
+        monkeypatch.setattr(acceleration, "winograd_pays", lambda *_, pays=pays: pays)
         loaded = runner.load_runner(checkpoint, "cpu", "float32")
         assert isinstance(loaded.model.backbone.output_convs[-1], WinogradConv2d) == pays
         found += loaded.detect([loaded.prepare(rgb, (150, 200))])

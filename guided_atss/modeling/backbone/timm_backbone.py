@@ -7,9 +7,10 @@ from detectron2.modeling import Backbone
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from ...ops.packed_conv import ACTIVATIONS, PackedConv2d, can_pack
 from ...utils.errors import did_you_mean
 
-# In these, a norm that is declared after a convolution is the only reader of its output.
+# In these, a norm or an activation that is declared after a convolution is the only reader of its output.
 MOBILE_MODULES = {
     "timm.layers.conv_bn_act",
     "timm.models._efficientnet_blocks",
@@ -83,11 +84,25 @@ class TimmBackbone(Backbone):
 
     def fold_norms(self) -> None:
         """For inference only: in the mobile networks, each batch norm becomes part of the convolution before it."""
-        for block in [module for module in self.network.modules() if type(module).__module__ in MOBILE_MODULES]:
+        for block in self._mobile_blocks():
             for (conv_name, conv), (norm_name, norm) in pairwise(list(block.named_children())):
                 if type(conv) is nn.Conv2d and isinstance(norm, nn.BatchNorm2d):
                     setattr(block, conv_name, fuse_conv_bn_eval(conv, norm))
                     setattr(block, norm_name, getattr(norm, "act", nn.Identity()))  # timm's norms hold the activation
+
+    def pack_convolutions(self) -> None:
+        """For inference on a CPU, after ``fold_norms``. It matters where there is little arithmetic."""
+        for block in self._mobile_blocks():
+            layers = [(name, layer) for name, layer in block.named_children() if type(layer) is not nn.Identity]
+            for (name, conv), (next_name, after) in pairwise([*layers, ("", None)]):
+                if can_pack(conv) and type(after) in ACTIVATIONS:
+                    setattr(block, name, PackedConv2d(conv, after))
+                    setattr(block, next_name, nn.Identity())
+                elif can_pack(conv):
+                    setattr(block, name, PackedConv2d(conv, nn.Identity()))
+
+    def _mobile_blocks(self) -> list[nn.Module]:
+        return [module for module in self.network.modules() if type(module).__module__ in MOBILE_MODULES]
 
     def rename_from_timm(self, name: str) -> str | None:
         """Our name for a tensor of timm's classifier, whose feature extractors flatten, wrap or drop its modules."""
