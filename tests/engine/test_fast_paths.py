@@ -14,6 +14,7 @@ from guided_atss.runtime.cuda_graphs import GraphRunner
 from guided_atss.runtime.device import Runtime
 
 DENSE = [ATSS, GUIDED_ATSS, guided("retinanet"), guided("ga_retinanet"), guided("rpn"), guided("ga_rpn")]
+DENSE += ["quick/default"]
 
 
 def make_step(model, runtime):

@@ -9,10 +9,11 @@ from detectron2.config import instantiate
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import Backbone
 from detectron2.structures import Boxes, ImageList, Instances
-from tiny import ATSS, GUIDED_ATSS, guided, random_input, tiny_config, tiny_model
+from tiny import ATSS, GUIDED_ATSS, guided, random_input, tiny_config, tiny_model, tiny_spec
 from torch import nn
 
 from guided_atss import UserError
+from guided_atss.checkpoint.conventions import outdated_layers
 from guided_atss.engine.solver import parameter_groups
 from guided_atss.modeling import (
     BACKGROUND,
@@ -160,3 +161,11 @@ def test_folded_norms_change_no_map(name):
         backbone.fold_norms()
         torch.testing.assert_close(backbone(images), wanted)
     assert not any(norm in norms for norm in backbone.modules()) or "hybrid" in name  # only its attention keeps some
+
+
+def test_boxes_of_a_box_tower_are_never_read_from_a_shared_one():
+    shared = ATSS, "model.head.shared_tower=true"
+    model = tiny_model(*shared)
+    assert outdated_layers(model, tiny_spec(ATSS), tiny_spec(*shared))["head.shared_tower"][0] == "head.bbox_pred."
+    with pytest.raises(UserError, match="shared_tower to false"):
+        model.load_state_dict(tiny_model(ATSS).state_dict(), strict=False)

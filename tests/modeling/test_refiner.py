@@ -17,8 +17,10 @@ from guided_atss.modeling import (
     GIoULoss,
     GroundTruth,
     OneStageDetector,
+    PointCoder,
     QualityFocalLoss,
     Selector,
+    SmoothL1Loss,
 )
 from guided_atss.modeling.dense.refiner import GRID_TAPS, SIDE_TAPS, Refinement
 from guided_atss.modeling.structures import Predictions
@@ -46,7 +48,7 @@ def test_it_reads_the_next_finer_level_over_a_box_and_the_detail_across_its_side
     tower, detail = [torch.randn(2, 8, *shape) for shape in shapes], torch.randn(2, 16, 16, 24)
     grid = AnchorGenerator(strides=strides, scales=[4.0], offset=0.5)(shapes, SIZES.expand(2, -1))
     corners = 100 * torch.rand(2, 3, 2) - 20  # some boxes leave the image
-    boxes = torch.cat([corners, corners + 50 * torch.rand(2, 3, 2)], 2)
+    boxes = torch.cat([corners, corners + 1 + 50 * torch.rand(2, 3, 2)], 2)
     starts = grid.take(torch.tensor([[5, 100, 121], [125, 95, 96]]))._replace(boxes=boxes)
     refiner, seen = BoxRefiner(channels=8), []
     refiner.hidden.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
@@ -141,6 +143,20 @@ def test_a_part_that_would_ignore_it_is_refused(part, own):
     assert OneStageDetector(**parts).refiner is None
     with pytest.raises(ValueError, match="set refiner to null"):
         OneStageDetector(**parts, refiner=model.refiner)
+
+
+def test_a_first_box_with_no_size_gives_finite_losses():
+    model = tiny_model("quick/default")
+    model.coder, model.criterion.box_loss = PointCoder(), SmoothL1Loss()
+    model.head.bbox_pred.bias.data.fill_(-9.0)
+    assert all(loss.isfinite() for loss in model([random_input()]).values())
+
+
+def test_its_losses_compile_as_one_graph():
+    model, inputs = tiny_model("quick/default"), [random_input()]
+    wanted = model(inputs)
+    model.criterion = torch.compile(model.criterion, backend="eager", fullgraph=True, dynamic=True)
+    torch.testing.assert_close(model(inputs), wanted)
 
 
 def test_an_rpn_refuses_it():

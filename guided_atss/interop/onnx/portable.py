@@ -25,6 +25,8 @@ def make_portable(model: onnx.ModelProto) -> None:
             _leave_one_out(graph, node)
         if node.op_type == "Div" and graph.types[node.output[0]] != TensorProto.FLOAT:
             _divide_exactly(graph, node)
+        if node.op_type == "Gemm" and len(node.input) == 3 and node.input[2] in graph.constants:
+            _own_bias(graph, node)
     graph.finish()
 
 
@@ -50,6 +52,11 @@ def _divide_exactly(graph: _ShapedGraph, node: NodeProto) -> None:
     """Without its remainder, a whole number gives the same quotient as a float."""
     op = graph.inserting_before(node)
     node.input[0] = op("Sub", node.input[0], op("Mod", *node.input, fmod=1))
+
+
+def _own_bias(graph: _ShapedGraph, node: NodeProto) -> None:
+    """It counts a bias twice that another node has read before, as equal constants are stored once."""
+    node.input[2] = graph.store(f"{node.name}.bias", graph.value(node.input[2]))
 
 
 def _logic_as_arithmetic(graph: _ShapedGraph, node: NodeProto) -> None:

@@ -29,6 +29,7 @@ class Criterion:
             head has it, else quality if the class loss learns that, and else uniform.
         normalizer: what divides the other losses: the number of "positives", the size of the "sample", or the sum of
             the positives' "quality".
+        centerness_weight: of the centerness loss, and of the loss on a refiner's predicted IoU.
         across_ranks: count over the whole batch (ATSS, FCOS) rather than per process.
     """
 
@@ -80,7 +81,7 @@ class Criterion:
         if refined is not None:
             index, step = refined
             step_boxes = take(boxes, index)
-            step_iou = iou(step.boxes.detach(), step_boxes)
+            step_iou = iou(step.decode().detach(), step_boxes)
 
         weights = {"uniform": positive}  # each is (N, R), and zero but at positives
         learns_quality = getattr(self.class_loss, "needs_quality", False)
@@ -115,13 +116,13 @@ class Criterion:
         if refined is None:
             return terms | {"loss_box_reg": self._term(self.box_weight, losses, box_count)}
 
-        step_losses = self.box_loss(step.deltas, step_boxes, step.starts, step.coder) * take(box_weights, index)
+        step_losses = self.box_loss(step.deltas, step_boxes, step.starts, step.coder)
         iou_losses = F.binary_cross_entropy_with_logits(step.iou_logits, step_iou, reduction="none")
-        step_positive = take(positive, index)
+        step_weights, step_positive = take(box_weights, index), take(positive, index)
         return terms | {
             "loss_box_reg": self._term(self.box_weight / 2, losses, box_count),
-            "loss_box_refined": self._term(self.box_weight / 2, step_losses, box_count),
-            "loss_iou": self._term(1.0, iou_losses * step_positive, step_positive.sum()),
+            "loss_box_refined": self._term(self.box_weight / 2, step_losses * step_weights, step_weights.sum()),
+            "loss_iou": self._term(self.centerness_weight, iou_losses * step_positive, step_positive.sum()),
         }
 
     def _term(self, weight: float, losses: Tensor, count: Tensor) -> LossTerm:

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from detectron2.layers import Conv2d
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...ops.pyramid import flatten_levels, level_shapes, split_levels
+from ...utils.errors import UserError
 from ..anchors import AnchorGenerator
 from ..deformable import DeformConv2d
 from ..layers import GroupNormReLU
@@ -131,6 +132,15 @@ class DenseHead(nn.Module):
         cls = self.cls_adaption.at(towers.cls, shapes, index)
         box = cls if self.box_adaption is None else self.box_adaption.at(towers.box, shapes, index)
         return self._outputs([cls], [box])
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Detectron2's checkpointer would drop a box tower with only a warning."""
+        if self.box_tower is None and any(name.startswith(f"{prefix}box_tower.") for name in state_dict):
+            raise UserError(
+                f"The weights have {prefix}box_tower, and would give wrong boxes with a shared tower. "
+                "Set the head's shared_tower to false."
+            )
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
     def _outputs(self, cls: Sequence[Tensor], box: Sequence[Tensor]) -> Predictions:
         return self._with_boxes([self.cls_score(level) for level in cls], box)

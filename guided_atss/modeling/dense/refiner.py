@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.adaption import blend_rows, cell_table, neighbours
-from ...ops.boxes import centers, sizes
+from ...ops.boxes import around, centers, sizes
 from ...ops.pyramid import flatten_levels, level_shapes
 from ..anchors import Anchors
 from ..layers import conv_block
@@ -15,7 +15,7 @@ from .coders import BoxCoder
 
 DETAIL_STRIDE = 4
 DETAIL_CHANNELS = 16
-POSITIVES_PER_OBJECT = 32  # how many train the refiner at most; ATSS picks about half as many
+DETAIL = "detail"  # the name of the fine map among the backbone's
 
 # Taps are x and y from a box's centre, in its width and height.
 GRID_TAPS = [(x, y) for y in (-0.5, 0.0, 0.5) for x in (-0.5, 0.0, 0.5)]
@@ -31,8 +31,7 @@ class Refinement(NamedTuple):
     iou_logits: Tensor
     coder: BoxCoder
 
-    @property
-    def boxes(self) -> Tensor:
+    def decode(self) -> Tensor:
         return self.coder.decode(self.deltas, self.starts)
 
 
@@ -57,8 +56,8 @@ class BoxRefiner(nn.Module):
         self.hidden = nn.Linear(len(GRID_TAPS) * channels + len(SIDE_TAPS) * DETAIL_CHANNELS, channels, bias=False)
         self.norm = nn.LayerNorm(channels)
         self.bbox_pred, self.iou_pred = nn.Linear(channels, 4), nn.Linear(channels, 1)
-        nn.init.normal_(self.hidden.weight, std=0.01)
-        nn.init.normal_(self.bbox_pred.weight, std=0.01)
+        for layer in self.hidden, self.bbox_pred, self.iou_pred:  # an untrained refiner changes little
+            nn.init.normal_(layer.weight, std=0.01)
         nn.init.zeros_(self.bbox_pred.bias)
         self.coder = BoxCoder(stds=(0.125, 0.125, 0.1, 0.1))
         self.register_buffer("grid_taps", torch.tensor(GRID_TAPS), persistent=False)
@@ -72,18 +71,19 @@ class BoxRefiner(nn.Module):
             grid: the anchors of the tower's cells.
             starts: the boxes to refine, each with the stride of its anchor.
         """
-        starts = starts._replace(boxes=starts.boxes.detach())
-        center, size = centers(starts.boxes)[:, :, None], sizes(starts.boxes)[:, :, None]
+        boxes = starts.boxes.detach()
+        center, size = centers(boxes), sizes(boxes).clamp(min=1)  # deltas count in sizes
+        starts, center, size = starts._replace(boxes=around(center, size)), center[:, :, None], size[:, :, None]
         levels = grid.level_table()
         finer = ((starts.strides[..., None] > levels[:, 0]).sum(-1, keepdim=True) - 1).clamp(min=0)  # (N, S, 1)
         stride, width, first = levels[finer].unbind(-1)
-        height = cell_table(level_shapes(tower), levels.device)[:, 3][first]
+        height = cell_table(level_shapes(tower), levels.device)[:, 3][first]  # each cell knows its level's
         points = (center + size * self.grid_taps) / stride[..., None] - grid.levels[0].offset
         over = _sample(flatten_levels(tower), points, first, width, height)
 
-        height, width = (torch.full_like(first, side) for side in detail.shape[2:])
+        detail_height, detail_width = (torch.full_like(first, side) for side in detail.shape[2:])
         points = (center + size * self.side_taps) / DETAIL_STRIDE - 0.5
-        across = _sample(flatten_levels([detail]), points, 0, width, height)
+        across = _sample(flatten_levels([detail]), points, 0, detail_width, detail_height)
         hidden = self.norm(self.hidden(torch.cat([over, across.to(over.dtype)], 1))).relu_()
         deltas, iou_logits = (layer(hidden).to(center.dtype) for layer in (self.bbox_pred, self.iou_pred))
         return Refinement(starts, deltas.view_as(starts.boxes), iou_logits.view_as(starts.strides), self.coder)

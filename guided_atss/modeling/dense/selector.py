@@ -19,7 +19,7 @@ class Selector:
     """Takes each level's best candidates, decodes them and suppresses duplicates. Its results are padded.
 
     Args:
-        score_threshold: a class probability must exceed this. Centerness multiplies it only afterwards.
+        score_threshold: a class probability must exceed this. Centerness or a refiner's IoU lowers the score later.
         candidates: how many to take from each level; by default ten times ``max_detections``.
         rank: take the best anchor-class "pairs", or the best "anchors" with all their classes (GA-RetinaNet).
         nms_within: boxes suppress each other within a "class", or within a "level" (proposals).
@@ -89,7 +89,7 @@ class Selector:
             best = best._replace(boxes=clip(voted, image_sizes))
         if refine is not None:
             step = refine(chosen.take(places)._replace(boxes=best.boxes))
-            boxes, scores = clip(step.boxes, image_sizes), best.scores * step.iou_logits.sigmoid().sqrt()
+            boxes, scores = clip(step.decode(), image_sizes), best.scores * step.iou_logits.sigmoid().sqrt()
             best = best._replace(boxes=boxes, scores=scores, valid=best.valid & nonempty(boxes))
         return self._suppressed(best, best_groups, self.max_detections)[0]
 

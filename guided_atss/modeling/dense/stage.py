@@ -19,9 +19,13 @@ from .criterion import Criterion
 from .guidance import Guidance
 from .guided_anchoring import GuidedAnchoring
 from .head import DenseHead, Towers
-from .refiner import POSITIVES_PER_OBJECT, BoxRefiner, Refinement
+from .refiner import DETAIL, BoxRefiner, Refinement
 from .sampler import Sampler
 from .selector import Selector
+
+# How many of an image's positives train a refiner at most. ATSS picks about ten for an object.
+REFINED_PER_SLOT = 32  # of the padded objects
+MAX_REFINED = 1024
 
 
 class DenseOutput(NamedTuple):
@@ -102,7 +106,7 @@ class DenseStage(nn.Module):
     def prepare(self, features: dict[str, Tensor], image_sizes: Tensor) -> Prepared:
         maps = [features[name] for name in self.in_features]
         anchors, towers = self.anchor_generator(level_shapes(maps), image_sizes), self.head.towers(maps)
-        detail = None if self.refiner is None else features["detail"]
+        detail = None if self.refiner is None else features[DETAIL]
         if self.guide is None:
             return Prepared(towers, anchors, anchors, None, image_sizes, detail)
         guidance = self.guide(towers, anchors)
@@ -140,7 +144,7 @@ class DenseStage(nn.Module):
     def _refine_positives(
         self, prepared: Prepared, deltas: Tensor, anchors: Anchors, positive: Tensor, gt: GroundTruth
     ) -> tuple[Tensor, Refinement]:
-        count = min(positive.shape[1], POSITIVES_PER_OBJECT * gt.boxes.shape[1])
+        count = min(positive.shape[1], REFINED_PER_SLOT * gt.boxes.shape[1], MAX_REFINED)
         if positive.is_cpu and not torch.compiler.is_compiling():  # a CPU need not work on padding
             count = int(positive.sum(1).max().clamp(1, count))
         index = positive.float().topk(count, sorted=False).indices

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...ops.pyramid import level_shapes
 from ..dense.head import DenseHead
+from ..dense.refiner import DETAIL
 from ..dense.selector import Selector
 from ..dense.stage import DenseOutput, DenseStage
 from ..structures import LossTerm
@@ -23,7 +24,7 @@ class OneStageDetector(DenseStage, DetectorBase):
 
     def maps_of(self, images: Tensor) -> dict[str, Tensor]:
         maps = super().maps_of(images)
-        return maps if self.refiner is None else maps | {"detail": self.refiner.stem(images)}
+        return maps if self.refiner is None else maps | {DETAIL: self.refiner.stem(images)}
 
     def dense(self, batch: Batch) -> DenseOutput:
         if batch.gt is None and batch.images.is_cpu and self._can_skip_box_towers:
