@@ -93,7 +93,9 @@ class TimmBackbone(Backbone):
     def pack_convolutions(self) -> None:
         """For inference on a CPU, after ``fold_norms``. It matters where there is little arithmetic."""
         for block in self._mobile_blocks():
-            layers = [(name, layer) for name, layer in block.named_children() if type(layer) is not nn.Identity]
+            layers: list[tuple[str, Any]] = [
+                (name, layer) for name, layer in block.named_children() if type(layer) is not nn.Identity
+            ]
             for (name, conv), (next_name, after) in pairwise([*layers, ("", None)]):
                 if can_pack(conv) and type(after) in ACTIVATIONS:
                     setattr(block, name, PackedConv2d(conv, after))
