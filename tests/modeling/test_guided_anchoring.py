@@ -102,7 +102,7 @@ def test_aligned_adaption_is_a_convolution_dilated_to_a_third_of_the_anchor(widt
     with torch.no_grad():
         model.guide.shape.conv.weight.zero_()
         model.guide.shape.conv.bias.copy_((torch.tensor([width, height]) * 3 / 8).log())
-    adaption = model.head.box_adaption
+    adaption = model.head.cls_adaption
     adaption.register_forward_hook(lambda _, given, adapted: seen.extend(zip(given[0], adapted, strict=True)))
     model([random_input(160, 192)])
     assert len(seen) == 5
