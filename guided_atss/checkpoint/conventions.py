@@ -22,8 +22,9 @@ _FREE = re.compile(
     r"(train_)?selector|criterion|assigner|sampler|threshold|test_\w+|(pre|post)_nms_topk|nms_thresh|min_box_size"
     r"|max_detections_per_image"
 )
-_BOX_UNITS = re.compile(r"(^|\.)((coder|anchor_generator|box2box_transform)(\.|$)|guide(\.shape(\.unit)?)?$)")
-_TOWERS = re.compile(r"(^|\.)head\.shared_tower$")
+_BOX_UNITS = re.compile(
+    r"(^|\.)((coder|anchor_generator|box2box_transform)(\.|$)|guide(\.shape(\.unit)?)?$|head\.shared_tower$)"
+)
 _ADAPTION = re.compile(rf"(^|\.)head\.adaption(\.{TARGET})?$")
 _STAGES = ("proposal_generator.", "roi_heads.")
 
@@ -82,8 +83,7 @@ def outdated_layers(model: nn.Module, trained: ModelSpec, spec: ModelSpec) -> di
         stage = next((stage for stage in _STAGES if key.startswith(stage)), "")
         if _ADAPTION.search(key):
             outdated[key] = (f"{stage}head.cls_adaption.", f"{stage}head.box_adaption.")
-        # The head's anchor generator is the stage's own, once more.
-        elif _TOWERS.search(key) or (_BOX_UNITS.search(key) and "head.anchor_generator" not in key):
+        elif _BOX_UNITS.search(key) and "head.anchor_generator" not in key:  # that is the stage's own, once more
             layers = [prefix for prefix in layer_prefixes(model, "box_layers") if prefix.startswith(stage)]
             shapes = [] if "coder" in key.split(".") else [f"{stage}guide.shape."]
             outdated[key] = (*layers, *shapes)
