@@ -24,6 +24,7 @@ from guided_atss.interop.onnx.nodes import Graph
 
 GUIDED_VIT = "quick/default", "model.backbone.bottom_up.trained_blocks=0", "model.selector.max_detections=10"
 GUIDED_VIT += "model.in_features=[p3]", "model.anchor_generator.strides=[8]", "model.selector.score_threshold=0.0"
+GUIDED_VIT += ("model.head.level_scales=true",)  # folded into a weight, which then has another name
 
 
 @pytest.fixture(scope="module")
