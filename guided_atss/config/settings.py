@@ -11,7 +11,8 @@ from ..utils.errors import UserError, did_you_mean
 from .passes import read_passes
 
 MAX_SIZE = 16384  # pixels along a side of the model's input
-FAST_PATHS = "graphs", "adaption", "group_norm", "nms"  # in the order of their trial: graphs change what launches cost
+# In the order of their trial: graphs change what launches cost.
+FAST_PATHS = "graphs", "adaption", "group_norm", "nms", "conv_relu"
 FastPaths = str | bool | Sequence[str]
 
 

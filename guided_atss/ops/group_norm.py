@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .kernels import exporting, use_kernel
+from .kernels import cast_like, exporting, use_kernel
 
 SMALL_MAP = 2048  # cells; below this PyTorch's channels-last CPU kernel is several times slower than its other one
 FEW_CHANNELS = 32  # up to these its backward pass is slower too
@@ -18,8 +18,7 @@ def group_norm_relu(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: f
     if torch.compiler.is_compiling() and not exporting():
         return _as_sums(x, groups, weight, bias, eps)
     if x.is_cuda and not exporting():
-        # An identity that autocast casts for, and whose casts it keeps: one for all levels rather than one for each.
-        weight, bias = (torch.einsum("c->c", vector).to(x.dtype) for vector in (weight, bias))
+        weight, bias = (cast_like(vector, x).to(x.dtype) for vector in (weight, bias))
         with torch.autocast("cuda", enabled=False):  # it would keep two float32 copies of the map
             normalized = torch.group_norm(x, groups, weight, bias, eps)
         return normalized.contiguous(memory_format=torch.channels_last).relu_()

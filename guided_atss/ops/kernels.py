@@ -1,4 +1,4 @@
-"""The choice between a Triton kernel and its plain version. See docs/kernels.md."""
+"""The choice between a fused GPU kernel and its plain version. See docs/kernels.md."""
 
 import threading
 from collections.abc import Iterable, Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-KERNELS = "nms", "adaption", "group_norm"
+KERNELS = "nms", "adaption", "group_norm", "conv_relu"
 
 
 class _Enabled(threading.local):
@@ -31,6 +31,13 @@ def using_kernels(names: Iterable[str]) -> Iterator[None]:
 def use_kernel(name: str, tensor: Tensor) -> bool:
     """Whether an operator on this tensor runs its kernel. An exported model must run without them."""
     return tensor.is_cuda and name in _enabled.names and not exporting()
+
+
+def cast_like(tensor: Tensor, x: Tensor) -> Tensor:
+    """In autocast's precision, or else in that of ``x``. A weight is cast once for all levels, as autocast does it."""
+    if torch.is_autocast_enabled("cuda"):
+        return torch.einsum("...->...", tensor)  # an identity that autocast casts for
+    return tensor.to(x.dtype)
 
 
 @torch.compiler.assume_constant_result

@@ -1,6 +1,8 @@
 """A feature pyramid as one list of P cells, ordered by level, row and column."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache, wraps
 from typing import Any, TypeVar
 
@@ -9,6 +11,7 @@ from torch import Tensor
 
 LevelShapes = Sequence[tuple[int, int]]  # each level's height and width
 Result = TypeVar("Result")
+_held: ContextVar[dict] = ContextVar("held")
 
 
 def kept_per_size(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -17,13 +20,26 @@ def kept_per_size(function: Callable[..., Result]) -> Callable[..., Result]:
 
     @wraps(function)
     def call(shapes: LevelShapes, device: torch.device, *settings: Any) -> Result:
-        # A trace must work for other sizes, and a CUDA graph must not read what the cache may free.
-        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        if traced or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():  # a trace must work for other sizes
             return function(shapes, device, *settings)
-        return cached(tuple(shapes), device, *settings)
+        held, key = _held.get({}), (function, tuple(shapes), device, *settings)
+        if key not in held:
+            if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # the cache may free its own
+                return function(shapes, device, *settings)
+            held[key] = cached(*key[1:])
+        return held[key]
 
     return call
+
+
+@contextmanager
+def holding_kept() -> Iterator[dict]:
+    """Collects what ``kept_per_size`` gives. A CUDA graph may read those results for as long as it holds the dict."""
+    token = _held.set({})
+    try:
+        yield _held.get()
+    finally:
+        _held.reset(token)
 
 
 def level_shapes(maps: Sequence[Tensor]) -> list[tuple[int, int]]:

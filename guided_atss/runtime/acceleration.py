@@ -8,7 +8,7 @@ from detectron2.utils import comm
 from torch import nn
 
 from ..config.settings import FAST_PATHS, FastPaths, read_fast_paths
-from ..modeling.backbone.resnet import FoldedConv2d
+from ..modeling.backbone.folded_conv import FoldedConv2d
 from ..modeling.backbone.timm_backbone import TimmBackbone
 from ..modeling.meta_arch.base import DetectorBase
 from ..ops.kernels import KERNELS

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..modeling.dense.stage import DenseOutput
 from ..modeling.meta_arch.base import Batch, DetectorBase
+from ..ops.pyramid import holding_kept
 from .comparing import tensors_in
 from .recorder import Recorder, Result
 
@@ -54,8 +55,9 @@ class Graph:
         def at_once(work: Callable[[], Result]) -> tuple[Result, Callable[[], None]]:
             return work(), lambda: None
 
-        recorder.rehearse(lambda: self._backward(*self._forward(), at_once))
-        (output, cuts), self.replay_forward = recorder.record(self._forward)
+        with holding_kept() as self.constants:
+            recorder.rehearse(lambda: self._backward(*self._forward(), at_once))
+            (output, cuts), self.replay_forward = recorder.record(self._forward)
         self.segments = self._backward(output, cuts, recorder.record)
         leaves, self.layout = tree_flatten(output)
         self.leaves = [_FROM_AUTOGRAD if getattr(leaf, "requires_grad", False) else leaf for leaf in leaves]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..ops.adaption import TAPS, adapt, adapt_where, cell_table
+from ..ops.conv_relu import conv_relu
 from ..ops.group_norm import group_norm_relu
 from ..ops.kernels import using_kernels
 from ..ops.nms import DROPPED, nms
@@ -55,7 +56,23 @@ def check_nms(runtime: Runtime, levels: LevelShapes, channels: int) -> None:
                 raise Mismatch("it keeps other boxes than the plain path")
 
 
-CHECKS = {"group_norm": check_group_norm, "adaption": check_adaption, "nms": check_nms}
+def check_conv_relu(runtime: Runtime, levels: LevelShapes, channels: int) -> None:
+    """Sums of whole numbers and a half are exact in any precision, so the ReLU cuts the same ones on both sides."""
+
+    def signs(*shape: int) -> Tensor:
+        return torch.randint(-1, 2, shape).float().contiguous(memory_format=torch.channels_last)
+
+    def block(x: Tensor, first: Tensor, second: Tensor, bias: Tensor) -> Tensor:
+        strided = conv_relu(x, first, bias, ((2, 2), (1, 1), (1, 1), 1))
+        with_shortcut = conv_relu(x, second, bias, ((1, 1), (0, 0), (1, 1), 1), shortcut=x)
+        return torch.cat([strided.flatten(), with_shortcut.flatten()])
+
+    for shape in levels:
+        weights = signs(channels, channels, 3, 3), signs(channels, channels, 1, 1), torch.arange(channels) % 8 - 3.5
+        _compare("conv_relu", runtime, block, (signs(2, channels, *shape), *weights))
+
+
+CHECKS = {"group_norm": check_group_norm, "adaption": check_adaption, "nms": check_nms, "conv_relu": check_conv_relu}
 
 
 def _compare(name: str, runtime: Runtime, operator: Callable[..., Tensor], operands: Sequence[Tensor]) -> None:

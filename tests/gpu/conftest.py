@@ -22,9 +22,10 @@ def pretend():
 
 @pytest.fixture
 def trusted(monkeypatch):
-    """No trial runs, and of its paths only the graphs are faster: interpreted kernels would take minutes."""
+    """No trial runs, and of its paths two are slower: their interpreted kernels would take minutes."""
     from guided_atss.runtime.verdicts import Verdict
 
     if PRETEND:
         verdicts = dict(graphs=Verdict(2.0), nms=Verdict(1.1), adaption=Verdict(0.5), group_norm=Verdict(0.5))
+        verdicts["conv_relu"] = Verdict(1.1)
         monkeypatch.setattr("guided_atss.runtime.acceleration.verdicts_for", lambda runtime: verdicts)

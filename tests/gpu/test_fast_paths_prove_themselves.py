@@ -64,7 +64,7 @@ def test_graphs_train_as_the_plain_model_does_with_two_sizes_and_accumulation(na
     model = tiny_model(name, *overrides)
     if "rcnn" in name:  # a graph pads the objects further, which shifts the random numbers of the second stage
         model.roi_heads.sampler.draw_lots = lambda matches: 1 / torch.ones_like(matches).cumsum(1)
-    graphed, results = train(model, ["graphs", "nms"], steps=4, parts=2)
+    graphed, results = train(model, ["graphs", "nms", "conv_relu"], steps=4, parts=2)
     assert len(graphed.runner.graphs) == 2 and not warned
     assert_plain_results(model, results, steps=4, parts=2)
 
@@ -106,7 +106,7 @@ def test_a_graph_detects_on_new_images_and_with_new_weights(warned):
 def test_the_trial_runs_once_in_a_child_and_the_doctor_shows_it(capsys, monkeypatch):
     main(["doctor", "--json"])
     (gpu, *_) = json.loads(capsys.readouterr().out)["gpus"]
-    assert [path["failure"] for path in gpu["fast_paths"].values()] == [None] * 4
+    assert [path["failure"] for path in gpu["fast_paths"].values()] == [None] * 5
 
     monkeypatch.setattr(verdicts, "TRIAL_COMMAND", None)
     runtime = Runtime.place(tiny_model(), "cuda")
@@ -118,9 +118,11 @@ def test_the_trial_runs_once_in_a_child_and_the_doctor_shows_it(capsys, monkeypa
 def test_a_wrong_kernel_is_left_out(pretend, monkeypatch, warned):
     from pretend_cuda.trial import SMALL
 
+    others = "graphs", "adaption", "nms", "conv_relu"
+
     def in_this_process(runtime, results):
         if not results.exists():  # only the kernel in question needs a trial
-            verdicts.write_verdicts(results, dict.fromkeys(["graphs", "adaption", "nms"], verdicts.Verdict(0.5)))
+            verdicts.write_verdicts(results, dict.fromkeys(others, verdicts.Verdict(0.5)))
         SMALL.run(str(runtime.device), runtime.precision, results)
 
     right = group_norm_triton.group_norm_relu
@@ -142,7 +144,7 @@ def test_a_trial_that_crashes_or_hangs_leaves_the_plain_path(code, reason, limit
     monkeypatch.setattr(verdicts, "TIME_LIMIT", limit)
     model = tiny_model(ATSS, *SHALLOW)
     trained, results = train(model)
-    assert trained.runner is None and [reason in line for line in warned] == [True] * 4
+    assert trained.runner is None and [reason in line for line in warned] == [True] * 5
     assert_plain_results(model, results)
 
 
@@ -158,7 +160,7 @@ def test_a_crash_is_blamed_on_its_own_path_and_a_full_gpu_is_tried_again(monkeyp
 
     monkeypatch.setattr(verdicts, "_run_child", child)
     runtime = Runtime(torch.device("cuda", 0), torch.float16)
-    assert choose_fast_paths(runtime) == choose_fast_paths(runtime) == ["graphs", "group_norm", "nms"]
+    assert choose_fast_paths(runtime) == choose_fast_paths(runtime) == ["graphs", "group_norm", "nms", "conv_relu"]
     assert len(children) == 2 * 3
 
 

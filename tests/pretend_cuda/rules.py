@@ -11,6 +11,7 @@ WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "uniqu
 FREE = {"empty", "empty_strided", "resize_", "set_", "record_stream", "is_set_to", "_local_scalar_dense"}
 FLOAT_ONLY = re.compile(r"mm|bmm|addmm|baddbmm|convolution|_upsample_.*_aa|upsample_bi.*|native_group_norm")
 ONE_DTYPE = {"convolution", "native_group_norm", "native_layer_norm", "_embedding_bag"}
+ONE_DTYPE |= {"cudnn_convolution_relu", "cudnn_convolution_add_relu"}
 TENSORS_PER_LAUNCH = 110, 64, 48, 36, 30  # of a foreach operator, by its number of lists
 
 
@@ -103,6 +104,11 @@ def _convolution(x, weight, bias, *rest):
     return result.to(x.dtype).contiguous(memory_format=_cudnn_layout(x, weight))
 
 
+def _convolution_add_relu(x, weight, shortcut, alpha, bias, stride, padding, dilation, groups):
+    result = _convolution(x.float(), weight, bias, stride, padding, dilation, False, [0, 0], groups)
+    return result.add_(shortcut, alpha=alpha).relu_().to(x.dtype)
+
+
 def _convolution_backward(grad, x, weight, *rest):
     layout = _cudnn_layout(x, weight)
     results = aten.convolution_backward(grad.float(), x.float(), weight.float(), *rest)
@@ -121,6 +127,8 @@ def _softmax(op):
 STAND_INS = {
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
+    "cudnn_convolution_add_relu": _convolution_add_relu,
+    "cudnn_convolution_relu": lambda x, weight, *rest: _convolution_add_relu(x, weight, 0, 1, *rest),
     "_softmax": _softmax(aten._softmax),
     "_log_softmax": _softmax(aten._log_softmax),
 }

@@ -14,7 +14,7 @@ from ...ops.pyramid import flatten_levels, level_shapes, split_levels
 from ...utils.errors import UserError
 from ..anchors import AnchorGenerator
 from ..deformable import DeformConv2d
-from ..layers import GroupNormReLU
+from ..layers import GroupNormReLU, Tower
 from ..structures import Predictions
 from .adaption import Adaption, hidden_std
 from .guidance import Guidance
@@ -169,7 +169,7 @@ def output_conv(in_channels: int, out_channels: int, kernel_size: int, bias: flo
 
 
 def _tower(channels: int, depth: int, norm_groups: int | None, deformable: bool) -> nn.Sequential:
-    tower = nn.Sequential()
+    tower = Tower()
     for layer in range(1, depth + 1):
         after = {"activation": F.relu_} if norm_groups is None else {"norm": GroupNormReLU(norm_groups, channels)}
         if deformable and layer == depth:  # as the ATSS authors have it: with a bias, and PyTorch's uniform weights

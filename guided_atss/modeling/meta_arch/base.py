@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from detectron2.modeling import Backbone, detector_postprocess
+from detectron2.modeling import Backbone
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
@@ -16,6 +16,7 @@ from ..dense.criterion import divide_terms
 from ..dense.stage import DenseOutput
 from ..roles import pretrained_path
 from ..structures import GroundTruth, LossTerm
+from .rescaling import rescaled
 
 Inputs = Sequence[dict[str, Any]]
 
@@ -159,13 +160,16 @@ class DetectorBase(nn.Module):
 
     def _infer(self, inputs: Inputs, guidance: bool) -> list[dict[str, Any]]:
         output = (self.runner or self.dense)(self.collate(inputs))
-        results = []
-        for image, (item, found) in enumerate(zip(inputs, self.postprocess(output, inputs)[0], strict=True)):
-            original = item.get("height", found.image_size[0]), item.get("width", found.image_size[1])
-            result = {"instances" if found.has("pred_boxes") else "proposals": detector_postprocess(found, *original)}
-            if guidance and output.guidance is not None:
-                result["guidance"] = output.guidance.of_image(image, found.image_size, original)
-            results.append(result)
+        found, sizes = self.postprocess(output, inputs)[0], image_sizes(inputs)
+        originals = [
+            (item.get("height", height), item.get("width", width))
+            for item, (height, width) in zip(inputs, sizes, strict=True)
+        ]
+        key = "instances" if found[0].has("pred_boxes") else "proposals"
+        results: list[dict[str, Any]] = [{key: instances} for instances in rescaled(found, originals)]
+        if guidance and output.guidance is not None:
+            for image, result in enumerate(results):
+                result["guidance"] = output.guidance.of_image(image, sizes[image], originals[image])
         return results
 
 
