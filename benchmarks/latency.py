@@ -24,6 +24,7 @@ from guided_atss.data.images import read_image
 from guided_atss.data.inputs import resize
 from guided_atss.runtime.acceleration import fuse_for_inference, use_cpu_convolutions
 from guided_atss.runtime.device import Runtime
+from guided_atss.utils.allocator import keep_freed_memory
 
 CLASSES = 11
 ROUNDS = 9
@@ -63,6 +64,7 @@ def main() -> None:
     parser.add_argument("models", nargs="+")
     parser.add_argument("--size", type=int, nargs=2, default=[448, 608], help="multiples of 32")
     args = parser.parse_args()
+    keep_freed_memory()  # as the commands do
     image = resize(torch.tensor(read_image(args.photo)).permute(2, 0, 1), tuple(args.size))
     for precision in "float32", "bfloat16":
         contenders = {name: ours(name, image, precision) for name in args.models}

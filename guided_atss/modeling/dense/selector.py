@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...ops.boxes import clip, iou, nonempty
+from ...ops.boxes import clip, iou_of_sides, nonempty
 from ...ops.kernels import exporting
 from ...ops.nms import DROPPED, nms
 from ...ops.pyramid import take
@@ -127,12 +127,13 @@ def _used_places(valid: Tensor) -> Tensor:
 
 def _vote(kept: Tensor, kept_groups: Tensor, found: Detections, groups: Tensor, threshold: float) -> Tensor:
     """The ``(N, D, 4)`` kept boxes as weighted means of the C candidates. A box with no voters stays as it is."""
-    overlaps = iou(kept[:, :, None], found.boxes[:, None])  # (N, D, C)
-    voters = found.valid[:, None] & (kept_groups[..., None] == groups[:, None])
-    weights = voters * found.scores[:, None] ** 2 * (overlaps - threshold).clamp(min=0)
+    sides = [side.contiguous()[:, None] for side in found.boxes.unbind(2)]  # a CPU is twice as fast without strides
+    overlaps = iou_of_sides(kept[:, :, None].unbind(3), sides)  # (N, D, C)
+    strengths = (found.scores**2 * found.valid)[:, None]
+    weights = (overlaps - threshold).clamp(min=0) * strengths * (kept_groups[..., None] == groups[:, None])
     total = weights.sum(2, keepdim=True)
     # Spelled out, because autocast would round a matrix product, and with it the boxes.
-    sums = torch.stack([(weights * side[:, None]).sum(2) for side in found.boxes.unbind(2)], 2)
+    sums = torch.stack([(weights * side).sum(2) for side in sides], 2)
     return torch.where(total > 0, sums / total, kept)
 
 
