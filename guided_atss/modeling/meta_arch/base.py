@@ -122,7 +122,7 @@ class DetectorBase(nn.Module):
         sizes = image_sizes(inputs)
         padded = padded_size(max(size[0] for size in sizes), max(size[1] for size in sizes), self.size_divisibility)
         dtype = torch.uint8 if all(item["image"].dtype == torch.uint8 for item in inputs) else self.pixel_mean.dtype
-        images = torch.zeros(len(inputs), 3, *padded, dtype=dtype, device=self.device)
+        images = torch.zeros(len(inputs), *padded, 3, dtype=dtype, device=self.device).permute(0, 3, 1, 2)
         for image, item, (height, width) in zip(images, inputs, sizes, strict=True):
             image[:, :height, :width].copy_(item["image"], non_blocking=True)
         gt = None
@@ -133,11 +133,16 @@ class DetectorBase(nn.Module):
 
     def features(self, batch: Batch) -> dict[str, Tensor]:
         """The backbone's maps. Padding is zero after normalisation, as in Detectron2."""
-        heights, widths = batch.image_sizes[:, :, None, None, None].unbind(1)
-        rows = torch.arange(batch.images.shape[2], device=self.device)[:, None] < heights
-        columns = torch.arange(batch.images.shape[3], device=self.device) < widths
-        images = (batch.images - self.pixel_mean) * (rows / self.pixel_std) * columns
-        return self.maps_of(images.contiguous(memory_format=torch.channels_last))
+        height, width = batch.images.shape[2:]
+        heights, widths = batch.image_sizes[:, :, None, None].unbind(1)
+        in_rows = torch.arange(height, device=self.device)[:, None] < heights  # (N, H, 1)
+        in_columns = torch.arange(width, device=self.device)[:, None] < widths  # (N, W, 1)
+        # As rows of 3 W values: a CPU is several times slower on single pixels, or with new tensors.
+        rows = batch.images.permute(0, 2, 3, 1).flatten(2).to(self.pixel_mean.dtype, copy=True)
+        rows -= self.pixel_mean.flatten().repeat(width)
+        rows *= (in_columns / self.pixel_std.flatten()).flatten(1)[:, None]
+        rows *= in_rows.to(rows.dtype)
+        return self.maps_of(rows.unflatten(2, (width, 3)).permute(0, 3, 1, 2))
 
     def maps_of(self, images: Tensor) -> dict[str, Tensor]:
         """All that is computed from the normalised images themselves."""
