@@ -2,14 +2,16 @@
 
 OMP_NUM_THREADS=1 python benchmarks/onnx_cpu.py CHECKPOINT_OR_CONFIG... [yolo11n yolo11s] --data DATA
 
-All contenders take turns on the same validation photos, stretched to the model's size and max_size. Ours all run
-through ``Predictor``. A config gets random weights, with which a guided model keeps more cells than a trained one.
+All contenders take turns on the same validation photos, stretched to the data's commonest input shape, and in the
+last timing turned on their side. Ours all run through ``Predictor``.
+A config gets random weights, with which a guided model keeps more cells than a trained one.
 YOLO11 has random weights too, and needs Ultralytics; its bare network is timed, with no NMS, after the same cleaning
 and quantising.
 """
 
 import argparse
 import io
+import json
 import statistics
 import tempfile
 import time
@@ -30,7 +32,7 @@ from guided_atss.config.settings import DataSettings, read_settings
 from guided_atss.data.images import read_image
 from guided_atss.engine.scoring import main_score, spread
 from guided_atss.engine.training_data import TrainingData
-from guided_atss.inference.engines import INPUT, RUNTIMES, installed_runtimes, open_session
+from guided_atss.inference.engines import INPUT, RUNTIMES, USUAL_SHAPE, installed_runtimes, open_session
 from guided_atss.inference.loading import load_checkpoint
 from guided_atss.inference.onnx_file import OnnxFile
 from guided_atss.inference.onnx_runner import OnnxRunner
@@ -94,7 +96,8 @@ def ours(name: str, args: argparse.Namespace, data: TrainingData, folder: Path) 
         onnx.save(model, folder / "model.onnx")
         predictors += [Predictor(folder / "model.onnx", runtime=runtime) for runtime in installed_runtimes()]
     contenders: list[Work] = [partial(predict, predictor) for predictor in predictors]
-    height, width = checkpoint.spec.size, checkpoint.spec.max_size
+    contenders.append(lambda image: predict(predictors[-len(installed_runtimes())], image.swapaxes(1, 2)))
+    _, height, width, _ = json.loads({entry.key: entry.value for entry in in_int8.metadata_props}[USUAL_SHAPE])
     times = milliseconds(contenders, photos(data.val, args.repeats + 1, height, width))
     scores = ["", ""]
     if is_trained and args.score:
@@ -124,7 +127,7 @@ def yolo(name: str, args: argparse.Namespace, data: TrainingData) -> list[str]:
     head = f"network.model.{len(model.network.model) - 1}"
     ends = [f"{head}.dfl", *(f"{head}.{tower}.{level}.2." for tower in ("cv2", "cv3") for level in range(3))]
     times = milliseconds(sessions(in_float, to_int8(in_float, images[:2], ends)), images)
-    return ["x".join(map(str, args.yolo_size)), "", "", *(f"{value:.0f}" for value in times), "", ""]
+    return ["x".join(map(str, args.yolo_size)), "", "", *(f"{value:.0f}" for value in times), "", "", ""]
 
 
 def main() -> None:
@@ -142,7 +145,7 @@ def main() -> None:
 
     columns = ["Model", "Input", *(f"Checkpoint, {kind}" for kind in PRECISIONS)]
     columns += [f"{RUNTIMES[name]}, {kind}" for kind in ("float32", "int8") for name in installed_runtimes()]
-    columns += ["AP, float32", "AP, int8"]
+    columns += [f"{RUNTIMES[installed_runtimes()[0]]}, int8, turned", "AP, float32", "AP, int8"]
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
     for name in args.models:
         with tempfile.TemporaryDirectory() as folder:

@@ -1,5 +1,6 @@
 """The libraries that run an ONNX file. Each is optional."""
 
+import json
 import os
 import sys
 import threading
@@ -14,6 +15,7 @@ from ..utils.errors import UserError
 
 INPUT = "images"
 OUTPUTS = ["boxes", "scores", "classes", "counts"]
+USUAL_SHAPE = "usual_shape"  # an entry of an int8 file's metadata: the commonest shape in its calibration
 RUNTIMES = {"openvino": "OpenVINO", "onnxruntime": "ONNX Runtime"}  # the faster first
 
 Session = Callable[[np.ndarray], list[np.ndarray]]  # from INPUT to OUTPUTS; safe on any thread
@@ -52,14 +54,27 @@ def _onnxruntime(model: bytes) -> Session:
 
 
 def _openvino(model: bytes) -> Session:
+    """One shape of input gets a graph of its own, which is faster: the one that the file names, or else the first.
+
+    In int8 the two graphs round apart, so there the choice must not depend on the order of the photos.
+    """
     core, one_at_a_time = openvino_core(), threading.Lock()
     # Unasked, it computes in bfloat16 where it can, boxes included.
     options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": _threads()}
-    request = core.compile_model(core.read_model(model), "CPU", options).create_infer_request()
+    network, entry = core.read_model(model), ["framework", USUAL_SHAPE]
+    usual = json.loads(network.get_rt_info(entry).astype(str)) if network.has_rt_info(entry) else []
+
+    @cache
+    def request(is_usual: bool) -> Any:
+        own = network.clone()
+        if is_usual:
+            own.reshape(usual)
+        return core.compile_model(own, "CPU", options).create_infer_request()
 
     def run(images: np.ndarray) -> list[np.ndarray]:
         with one_at_a_time:
-            return list(request.infer({INPUT: images}).to_tuple())
+            usual[:] = usual or images.shape
+            return list(request(list(images.shape) == usual).infer({INPUT: images}).to_tuple())
 
     return run
 

@@ -99,3 +99,25 @@ def test_an_output_layer_stays_in_float_though_a_scale_is_folded_into_it():
     images = rng.normal(size=(4, 1, 4, 5, 6)).astype(np.float32)
     graph = Graph(to_int8(cleaned(model), images, ["bbox_pred"]).graph)
     assert graph.producers[graph.producers["y"].input[0]].op_type == "Conv"
+
+
+def test_an_int8_result_does_not_depend_on_which_shape_came_first():
+    rng = np.random.default_rng(0)
+    model = model_of(
+        """g (float[n, 8, h, w] images) => (float[n, 8, h, w] y) {
+            positive = Relu(images)
+            inner = Conv(positive, first)
+            active = HardSwish(inner)
+            y = Conv(active, second)
+        }""",
+        **{name: rng.normal(size=(8, 8, 1, 1)).astype(np.float32) for name in ("first", "second")},
+    )
+    wide, tall = (rng.normal(size=(1, 8, *size)).astype(np.float32) for size in [(9, 12), (12, 9)])
+    in_int8 = to_int8(model, [tall, wide, wide], ["second"])
+    assert {entry.key: entry.value for entry in in_int8.metadata_props}["usual_shape"] == "[1, 8, 9, 12]"
+    one, other = (open_session(in_int8.SerializeToString(), "openvino") for _ in range(2))
+    expected = [one(images)[0].copy() for images in (wide, tall)]
+    for images, wanted in zip([tall, wide], expected[::-1], strict=True):
+        np.testing.assert_array_equal(other(images)[0], wanted)
+        exact = outputs(model, images)[0]
+        assert np.linalg.norm(wanted - exact) < 0.05 * np.linalg.norm(exact)

@@ -6,6 +6,8 @@ stay in float32.
 """
 
 import copy
+import json
+import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -17,6 +19,7 @@ from onnxruntime.quantization import QDQQuantizer, QuantType
 from onnxruntime.quantization.calibrate import CalibrationMethod, TensorsData
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
+from ...inference.engines import USUAL_SHAPE
 from .calibration import (
     RANGE_PERCENTILE,
     WEIGHT_LIMIT,
@@ -55,7 +58,9 @@ def to_int8(
     nodes = _quantizable(graph, ends)
     token_axes = {name: axis for found in attentions(graph) for name, axis in found.token_axes.items() if has_vit}
     tensors = dict.fromkeys(name for node in nodes for name in (node.input[0], node.output[0]))
+    images = list(images)
     seen = calibrate(model, tensors, token_axes, images)
+    model.metadata_props.add(key=USUAL_SHAPE, value=json.dumps(statistics.mode(image.shape for image in images)))
     nodes = [node for node in nodes if node.input[0] in seen.ranges]
 
     sharing = defaultdict(list)  # a head's weights serve every level
