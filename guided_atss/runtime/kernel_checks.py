@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..ops.adaption import TAPS, adapt, adapt_where, cell_table
-from ..ops.conv_relu import conv_relu
+from ..ops.conv_relu import STEM, conv_relu
 from ..ops.group_norm import group_norm_relu
 from ..ops.kernels import using_kernels
 from ..ops.nms import DROPPED, nms
@@ -70,6 +70,8 @@ def check_conv_relu(runtime: Runtime, levels: LevelShapes, channels: int) -> Non
     for shape in levels:
         weights = signs(channels, channels, 3, 3), signs(channels, channels, 1, 1), torch.arange(channels) % 8 - 3.5
         _compare("conv_relu", runtime, block, (signs(2, channels, *shape), *weights))
+    stem = signs(2, 3, *(2 * side for side in levels[0])), signs(channels, *STEM[0]), weights[-1]
+    _compare("conv_relu", runtime, lambda *operands: conv_relu(*operands, STEM[1:]), stem)
 
 
 CHECKS = {"group_norm": check_group_norm, "adaption": check_adaption, "nms": check_nms, "conv_relu": check_conv_relu}

@@ -2,12 +2,14 @@
 
 import pytest
 import torch
-from detectron2.modeling import detector_postprocess
+from detectron2.modeling import FPN, detector_postprocess
 from detectron2.structures import Boxes, Instances
 from tiny import guided, random_input, tiny_model
+from torch.nn import functional as F
 
-from guided_atss.modeling import ResNet
+from guided_atss.modeling import FeaturePyramid, ResNet
 from guided_atss.modeling.meta_arch.rescaling import rescaled
+from guided_atss.ops.conv_relu import STEM, conv_relu
 from guided_atss.ops.kernels import using_kernels
 from guided_atss.runtime.acceleration import fuse_for_inference
 from guided_atss.runtime.device import Runtime
@@ -40,6 +42,29 @@ def test_fused_blocks_give_the_plain_maps_and_gradients(options):
     fuse_for_inference(network, torch.float32)
     with using_kernels(["conv_relu"]):
         torch.testing.assert_close(network(images), expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("size", [(2, 2), (12, 30), (13, 30)])
+def test_the_stem_on_squares_of_pixels_is_the_7x7_convolution(size):
+    torch.manual_seed(0)
+    operands = [torch.randn(shape).cuda().requires_grad_() for shape in [(2, 3, *size), (8, 3, 7, 7), 8]]
+    with using_kernels(["conv_relu"]):
+        found = conv_relu(*operands, STEM[1:])
+    expected = F.conv2d(*operands, stride=2, padding=3).relu()
+    results = [(maps, torch.autograd.grad(maps.square().mean(), operands)) for maps in (found, expected)]
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("extra_from", [None, "p5", "res5"])
+def test_the_pyramid_is_detectron2s_and_stays_in_half_precision(extra_from):
+    levels = dict(in_features=["res3", "res4", "res5"], out_channels=8, extra_from=extra_from)
+    pyramid = FeaturePyramid(bottom_up=lively_resnet(depth=18), **levels).cuda()
+    images, seen = torch.randn(2, 3, 64, 32).cuda(), []
+    torch.testing.assert_close(pyramid(images), FPN.forward(pyramid, images))
+    pyramid.fpn_output3.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0].dtype))
+    with torch.autocast("cuda", torch.bfloat16):
+        pyramid(images)
+    assert seen == [torch.bfloat16]
 
 
 def test_a_hook_on_a_convolution_still_runs():

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+import torch
 from detectron2.modeling import FPN, Backbone
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool, LastLevelP6P7
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 
 class LinearP6P7(LastLevelP6P7):
@@ -49,3 +51,16 @@ class FeaturePyramid(FPN):
         if lateral_norm_groups is not None:
             for conv in self.lateral_convs:
                 conv.norm = nn.GroupNorm(lateral_norm_groups, out_channels)
+
+    def forward(self, x: Tensor) -> dict[str, Tensor]:
+        """Detectron2's, but for one thing: CUDA's autocast would upsample, and so add, in float32."""
+        if not x.is_cuda:
+            return super().forward(x)
+        maps = self.bottom_up(x)
+        sums = [conv(maps[name]) for conv, name in zip(self.lateral_convs, self.in_features[::-1], strict=True)]
+        with torch.autocast("cuda", enabled=False):
+            for level in range(1, len(sums)):
+                sums[level] = sums[level] + F.interpolate(sums[level - 1], scale_factor=2.0)
+        levels = [conv(total) for conv, total in zip(self.output_convs, sums, strict=True)][::-1]
+        sources = dict(zip(self._out_features, levels, strict=False)) | maps
+        return dict(zip(self._out_features, levels + self.top_block(sources[self.top_block.in_feature]), strict=True))
