@@ -71,7 +71,7 @@ def check_conv_relu(runtime: Runtime, levels: LevelShapes, channels: int) -> Non
         weights = signs(channels, channels, 3, 3), signs(channels, channels, 1, 1), torch.arange(channels) % 8 - 3.5
         _compare("conv_relu", runtime, block, (signs(2, channels, *shape), *weights))
     stem = signs(2, 3, *(2 * side for side in levels[0])), signs(channels, *STEM[0]), weights[-1]
-    _compare("conv_relu", runtime, lambda *operands: conv_relu(*operands, STEM[1:]), stem)
+    _compare("conv_relu", runtime, lambda x, weight, bias: conv_relu(x, weight, bias, STEM[1:]), stem)
 
 
 CHECKS = {"group_norm": check_group_norm, "adaption": check_adaption, "nms": check_nms, "conv_relu": check_conv_relu}
