@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..utils.errors import UserError
+from ..utils.errors import UserError, as_user_error
 
 INPUT = "images"
 OUTPUTS = ["boxes", "scores", "classes", "counts"]
@@ -69,7 +69,8 @@ def _openvino(model: bytes) -> Session:
         own = network.clone()
         if is_usual:
             own.reshape(usual)
-        return core.compile_model(own, "CPU", options).create_infer_request()
+        with as_user_error("OpenVINO cannot compile this file"):
+            return core.compile_model(own, "CPU", options).create_infer_request()
 
     def run(images: np.ndarray) -> list[np.ndarray]:
         with one_at_a_time:

@@ -22,8 +22,8 @@ class Tower(nn.Sequential):
 
     def forward(self, x: Tensor) -> Tensor:
         for conv in self:
-            is_plain = type(conv) is Conv2d and conv.norm is None and conv.activation is F.relu_
-            x = conv_relu(x, *operands_of(conv)) if is_plain and fuses(x) and not has_hooks(conv) else conv(x)
+            only_relu = type(conv) is Conv2d and conv.norm is None and conv.activation is F.relu_
+            x = conv_relu(x, *operands_of(conv)) if only_relu and fuses(x) and is_fusable(conv) else conv(x)
         return x
 
 
@@ -31,9 +31,16 @@ def operands_of(conv: Any) -> tuple[Tensor, Tensor, Geometry]:
     return conv.weight, conv.bias, (conv.stride, conv.padding, conv.dilation, conv.groups)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """They run only in the module's own call."""
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+def is_fusable(conv: Any) -> bool:
+    """Whether ``operands_of`` describes the convolution's whole call."""
+    pads_with_zeros = conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
+    return pads_with_zeros and conv.bias is not None and not is_hooked(conv)
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Hooks, and a ``forward`` set on the instance, run only in the module's own call."""
+    own = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return any(own) or "forward" in vars(module) or bool(nn.modules.module._has_any_global_hook())
 
 
 def conv_block(in_channels: int, out_channels: int, kernel_size: int, stride: int = 1) -> nn.Sequential:

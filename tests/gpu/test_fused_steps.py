@@ -5,6 +5,7 @@ import torch
 from detectron2.modeling import FPN, detector_postprocess
 from detectron2.structures import Boxes, Instances
 from tiny import guided, random_input, tiny_model
+from torch import nn
 from torch.nn import functional as F
 
 from guided_atss.modeling import FeaturePyramid, ResNet
@@ -65,6 +66,8 @@ def test_the_pyramid_is_detectron2s_and_stays_in_half_precision(extra_from):
     with torch.autocast("cuda", torch.bfloat16):
         pyramid(images)
     assert seen == [torch.bfloat16]
+    pyramid._fuse_type = "avg"
+    torch.testing.assert_close(pyramid(images), FPN.forward(pyramid, images))
 
 
 def test_a_hook_on_a_convolution_still_runs():
@@ -73,6 +76,38 @@ def test_a_hook_on_a_convolution_still_runs():
     with using_kernels(["conv_relu"]):
         network(torch.randn(1, 3, 32, 32).cuda())
     assert len(seen) == 1 and seen[0] < 0
+
+
+def test_global_hooks_and_a_replaced_forward_still_run():
+    network, images, seen = lively_resnet(depth=18), torch.randn(1, 3, 32, 32).cuda(), []
+    conv = network.res3[0].conv2
+    with using_kernels(["conv_relu"]):
+        with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+            network(images)
+        conv.forward = lambda x: seen.append("replaced") or x
+        network(images)
+    assert conv in seen and seen[-1] == "replaced"
+
+
+@pytest.mark.parametrize("options", [dict(padding_mode="reflect"), dict(padding="same"), dict(bias=False)], ids=str)
+def test_a_users_own_convolution_keeps_its_options(options):
+    network, images = lively_resnet(depth=18), torch.randn(1, 3, 32, 32).cuda()
+    network.res2[0].conv1 = nn.Conv2d(8, 8, 3, **{"padding": 1} | options).cuda()
+    expected = network(images)
+    with using_kernels(["conv_relu"]):
+        torch.testing.assert_close(network(images), expected, rtol=1e-3, atol=1e-4)
+
+
+def test_rescaled_results_can_be_edited_in_place_and_infinite_boxes_are_refused():
+    boxes = torch.tensor([[0.0, 0.0, 4.0, 5.0]]).cuda()
+    found = Instances((8, 8), pred_boxes=Boxes(boxes.requires_grad_() * 1), scores=boxes[:, 2] / 8)
+    first, second = rescaled([found, found], [(16, 16)] * 2)
+    first.pred_boxes.scale(2, 2), first.scores.mul_(2)
+    assert (first.pred_boxes.tensor.tolist(), first.scores.tolist()) == ([[0, 0, 16, 20]], [1])
+    assert (second.pred_boxes.tensor.tolist(), second.scores.tolist()) == ([[0, 0, 8, 10]], [0.5])
+    found.pred_boxes.tensor[0, 2] = torch.inf
+    with pytest.raises(AssertionError, match="infinite"):
+        rescaled([found], [(16, 16)])
 
 
 def test_trunk_and_towers_are_fused_under_autocast(pretend):

@@ -7,7 +7,7 @@ import torch
 from onnx import numpy_helper
 from torch.nn import functional as F
 
-from guided_atss.inference.engines import RUNTIMES, open_session
+from guided_atss.inference.engines import RUNTIMES, open_session, openvino_core
 from guided_atss.interop.onnx.cleaning import cleaned
 from guided_atss.interop.onnx.int8 import to_int8
 from guided_atss.interop.onnx.int8_norms import normalize_bytes
@@ -101,7 +101,7 @@ def test_an_output_layer_stays_in_float_though_a_scale_is_folded_into_it():
     assert graph.producers[graph.producers["y"].input[0]].op_type == "Conv"
 
 
-def test_an_int8_result_does_not_depend_on_which_shape_came_first():
+def test_an_int8_result_does_not_depend_on_which_shape_came_first(monkeypatch):
     rng = np.random.default_rng(0)
     model = model_of(
         """g (float[n, 8, h, w] images) => (float[n, 8, h, w] y) {
@@ -115,9 +115,19 @@ def test_an_int8_result_does_not_depend_on_which_shape_came_first():
     wide, tall = (rng.normal(size=(1, 8, *size)).astype(np.float32) for size in [(9, 12), (12, 9)])
     in_int8 = to_int8(model, [tall, wide, wide], ["second"])
     assert {entry.key: entry.value for entry in in_int8.metadata_props}["usual_shape"] == "[1, 8, 9, 12]"
+    core, static = openvino_core(), []
+    compile_model = core.compile_model
+
+    def recording(network, *settings):
+        static.append(not network.is_dynamic())
+        return compile_model(network, *settings)
+
+    monkeypatch.setattr(core, "compile_model", recording)
     one, other = (open_session(in_int8.SerializeToString(), "openvino") for _ in range(2))
     expected = [one(images)[0].copy() for images in (wide, tall)]
-    for images, wanted in zip([tall, wide], expected[::-1], strict=True):
-        np.testing.assert_array_equal(other(images)[0], wanted)
+    found = [other(images)[0].copy() for images in (tall, wide)]
+    assert static == [True, False, False, True]
+    for images, result, wanted in zip([tall, wide], found, expected[::-1], strict=True):
+        np.testing.assert_array_equal(result, wanted)
         exact = outputs(model, images)[0]
         assert np.linalg.norm(wanted - exact) < 0.05 * np.linalg.norm(exact)

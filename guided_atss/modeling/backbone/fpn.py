@@ -54,7 +54,7 @@ class FeaturePyramid(FPN):
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         """Detectron2's, but for one thing: CUDA's autocast would upsample, and so add, in float32."""
-        if not x.is_cuda:
+        if not x.is_cuda or self._fuse_type != "sum" or self.top_block is None:
             return super().forward(x)
         maps = self.bottom_up(x)
         sums = [conv(maps[name]) for conv, name in zip(self.lateral_convs, self.in_features[::-1], strict=True)]

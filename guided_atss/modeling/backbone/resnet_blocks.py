@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...ops.conv_relu import Geometry, conv_relu, fuses
-from ..layers import has_hooks, operands_of
+from ..layers import is_fusable, is_hooked, operands_of
 from .folded_conv import FoldedConv2d
 
 
@@ -44,8 +44,9 @@ def _residual(x: Tensor, convs: Sequence[nn.Module], projection: nn.Module | Non
 
 def _is_folded(conv: nn.Module) -> bool:
     """Whether a weight and a bias are all that it does."""
-    is_plain = type(conv) is nn.Conv2d or (type(conv) is FoldedConv2d and conv.offset is None)
-    return is_plain and not has_hooks(conv)
+    if type(conv) is FoldedConv2d:
+        return conv.offset is None and not is_hooked(conv)
+    return type(conv) is nn.Conv2d and is_fusable(conv)
 
 
 def _operands(conv: nn.Module) -> tuple[Tensor, Tensor, Geometry]:

@@ -27,7 +27,7 @@ IMAGENET_PIXELS = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]  # the mean
 
 
 class Batch(NamedTuple):
-    images: Tensor  # (N, 3, H, W), not yet normalised, each in the top left corner
+    images: Tensor  # (N, 3, H, W) in channels-last layout, not yet normalised, each in the top left corner
     image_sizes: Tensor  # (N, 2) heights and widths
     gt: GroundTruth | None = None
 

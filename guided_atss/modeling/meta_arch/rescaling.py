@@ -16,7 +16,8 @@ def rescaled(results: Sequence[Instances], sizes: Sequence[tuple[int, int]]) -> 
     """
     fields = results[0].get_fields()
     name = "pred_boxes" if "pred_boxes" in fields else "proposal_boxes"
-    if fields.keys() <= BOX_FIELDS and fields[name].tensor.is_cuda:
+    alike = all(found.get_fields().keys() == fields.keys() for found in results)
+    if alike and fields.keys() <= BOX_FIELDS and fields[name].tensor.is_cuda:
         counts = list(map(len, results))
         rows = [
             [width / found.image_size[1], height / found.image_size[0]] * 2 + [width, height] * 2
@@ -24,9 +25,10 @@ def rescaled(results: Sequence[Instances], sizes: Sequence[tuple[int, int]]) -> 
         ]
         per_box = torch.tensor(rows).repeat_interleave(torch.tensor(counts), 0)
         scales, limits = per_box.to(fields[name].device, non_blocking=True).split(4, 1)
-        boxes = (torch.cat([found.get(name).tensor for found in results]) * scales).clamp(min=0).minimum(limits)
-        others = {key: torch.cat([found.get(key) for found in results]).split(counts) for key in fields if key != name}
-        if (boxes[:, 2:] > boxes[:, :2]).all():
-            parts = {name: list(map(Boxes, boxes.split(counts))), **others}
+        scaled = torch.cat([found.get(name).tensor for found in results]) * scales
+        boxes = scaled.clamp(min=0).minimum(limits)
+        if ((boxes[:, 2:] > boxes[:, :2]) & (scaled[:, 2:] - scaled[:, :2] < torch.inf)).all():
+            parts = {key: [found.get(key).clone() for found in results] for key in fields if key != name}
+            parts[name] = list(map(Boxes, torch.split_with_sizes_copy(boxes, counts)))
             return [Instances(size, **{key: parts[key][image] for key in fields}) for image, size in enumerate(sizes)]
     return [detector_postprocess(found, *size) for found, size in zip(results, sizes, strict=True)]
