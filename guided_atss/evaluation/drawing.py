@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, BinaryIO
 
 import cv2
@@ -115,6 +115,7 @@ class Canvas:
         self.pixels[top : top + len(patch), left : left + patch.shape[1]] = patch
 
 
+@cache
 def _font_file() -> str:
     from matplotlib.font_manager import FontProperties, findfont
 

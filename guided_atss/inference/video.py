@@ -163,11 +163,8 @@ class VideoWriter:
     def __init__(self, path: str | Path, frame_rate: Fraction | int) -> None:
         self._container = av.open(f"file:{path}", "w", "mp4", container_options={"movflags": "faststart"})
         # Without B-frames, packets come in the order of their frames, and uneven times give the right length.
-        options = {
-            "preset": "ultrafast",
-            "qp": "24",
-            "bf": "0",
-        }  # a fixed quantiser takes half the time of a rate factor
+        # A fixed quantiser takes half the time of a rate factor.
+        options = {"preset": "ultrafast", "qp": "24", "bf": "0"}
         self._stream: Any = self._container.add_stream("h264", frame_rate, options)
         self._stream.pix_fmt = "yuv420p"
         self._stream.codec_context.time_base = self._stream.time_base = _TICK
@@ -183,7 +180,7 @@ class VideoWriter:
         if self._last < 0:
             self._stream.height, self._stream.width = rgb.shape[:2]
         planes: Any = cv2.cvtColor(rgb, cv2.COLOR_RGB2YUV_I420)  # faster than FFmpeg
-        frame = av.VideoFrame.from_ndarray(planes, "yuv420p")
+        frame = av.VideoFrame.from_numpy_buffer(planes, "yuv420p")
         self._last = max(self._last + 1, round(time / _TICK))
         frame.pts, frame.time_base = self._last, _TICK
         self._durations[self._last] = round(duration / _TICK)
