@@ -29,6 +29,6 @@ def rescaled(results: Sequence[Instances], sizes: Sequence[tuple[int, int]]) -> 
         boxes = scaled.clamp(min=0).minimum(limits)
         if ((boxes[:, 2:] > boxes[:, :2]) & (scaled[:, 2:] - scaled[:, :2] < torch.inf)).all():
             parts = {key: [found.get(key).clone() for found in results] for key in fields if key != name}
-            parts[name] = list(map(Boxes, torch.split_with_sizes_copy(boxes, counts)))
+            parts[name] = [Boxes(own.clone()) for own in boxes.split(counts)]
             return [Instances(size, **{key: parts[key][image] for key in fields}) for image, size in enumerate(sizes)]
     return [detector_postprocess(found, *size) for found, size in zip(results, sizes, strict=True)]
