@@ -3,7 +3,7 @@
 OMP_NUM_THREADS=1 python benchmarks/onnx_cpu.py CHECKPOINT_OR_CONFIG... [yolo11n yolo11s] --data DATA
 
 All contenders take turns on the same validation photos, stretched to the data's commonest input shape, and in the
-last timing turned on their side. Ours all run through ``Predictor``.
+last timing cut to another shape. Ours all run through ``Predictor``.
 A config gets random weights, with which a guided model keeps more cells than a trained one.
 YOLO11 has random weights too, and needs Ultralytics; its bare network is timed, with no NMS, after the same cleaning
 and quantising.
@@ -96,7 +96,7 @@ def ours(name: str, args: argparse.Namespace, data: TrainingData, folder: Path) 
         onnx.save(model, folder / "model.onnx")
         predictors += [Predictor(folder / "model.onnx", runtime=runtime) for runtime in installed_runtimes()]
     contenders: list[Work] = [partial(predict, predictor) for predictor in predictors]
-    contenders.append(lambda image: predict(predictors[-len(installed_runtimes())], image.swapaxes(1, 2)))
+    contenders.append(lambda image: predict(predictors[-len(installed_runtimes())], image[:, 1:]))
     _, height, width, _ = json.loads({entry.key: entry.value for entry in in_int8.metadata_props}[USUAL_SHAPE])
     times = milliseconds(contenders, photos(data.val, args.repeats + 1, height, width))
     scores = ["", ""]
@@ -145,7 +145,7 @@ def main() -> None:
 
     columns = ["Model", "Input", *(f"Checkpoint, {kind}" for kind in PRECISIONS)]
     columns += [f"{RUNTIMES[name]}, {kind}" for kind in ("float32", "int8") for name in installed_runtimes()]
-    columns += [f"{RUNTIMES[installed_runtimes()[0]]}, int8, turned", "AP, float32", "AP, int8"]
+    columns += [f"{RUNTIMES[installed_runtimes()[0]]}, int8, other shape", "AP, float32", "AP, int8"]
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
     for name in args.models:
         with tempfile.TemporaryDirectory() as folder:

@@ -54,9 +54,9 @@ def _onnxruntime(model: bytes) -> Session:
 
 
 def _openvino(model: bytes) -> Session:
-    """One shape of input gets a graph of its own, which is faster: the one that the file names, or else the first.
+    """One shape of input, upright or turned, gets faster graphs: the one that the file names, or else the first.
 
-    In int8 the two graphs round apart, so there the choice must not depend on the order of the photos.
+    In int8 those round apart from the graph for any shape, so there the choice must not depend on the photos' order.
     """
     core, one_at_a_time = openvino_core(), threading.Lock()
     # Unasked, it computes in bfloat16 where it can, boxes included.
@@ -65,17 +65,18 @@ def _openvino(model: bytes) -> Session:
     usual = json.loads(network.get_rt_info(entry).astype(str)) if network.has_rt_info(entry) else []
 
     @cache
-    def request(is_usual: bool) -> Any:
+    def request(shape: tuple[int, ...] | None) -> Any:
         own = network.clone()
-        if is_usual:
-            own.reshape(usual)
+        if shape:
+            own.reshape(list(shape))
         with as_user_error("OpenVINO cannot compile this file"):
             return core.compile_model(own, "CPU", options).create_infer_request()
 
     def run(images: np.ndarray) -> list[np.ndarray]:
         with one_at_a_time:
             usual[:] = usual or images.shape
-            return list(request(list(images.shape) == usual).infer({INPUT: images}).to_tuple())
+            is_usual = usual in (list(images.shape), list(images.swapaxes(1, 2).shape))
+            return list(request(images.shape if is_usual else None).infer({INPUT: images}).to_tuple())
 
     return run
 

@@ -101,6 +101,19 @@ def test_an_output_layer_stays_in_float_though_a_scale_is_folded_into_it():
     assert graph.producers[graph.producers["y"].input[0]].op_type == "Conv"
 
 
+def record_compilations(monkeypatch):
+    """Whether each graph that OpenVINO compiles from now on has a static shape."""
+    core, static = openvino_core(), []
+    compile_model = core.compile_model
+
+    def recording(network, *settings):
+        static.append(not network.is_dynamic())
+        return compile_model(network, *settings)
+
+    monkeypatch.setattr(core, "compile_model", recording)
+    return static
+
+
 def test_an_int8_result_does_not_depend_on_which_shape_came_first(monkeypatch):
     rng = np.random.default_rng(0)
     model = model_of(
@@ -112,17 +125,10 @@ def test_an_int8_result_does_not_depend_on_which_shape_came_first(monkeypatch):
         }""",
         **{name: rng.normal(size=(8, 8, 1, 1)).astype(np.float32) for name in ("first", "second")},
     )
-    wide, tall = (rng.normal(size=(1, 8, *size)).astype(np.float32) for size in [(9, 12), (12, 9)])
+    wide, tall = (rng.normal(size=(1, 8, *size)).astype(np.float32) for size in [(9, 12), (13, 9)])
     in_int8 = to_int8(model, [tall, wide, wide], ["second"])
     assert {entry.key: entry.value for entry in in_int8.metadata_props}["usual_shape"] == "[1, 8, 9, 12]"
-    core, static = openvino_core(), []
-    compile_model = core.compile_model
-
-    def recording(network, *settings):
-        static.append(not network.is_dynamic())
-        return compile_model(network, *settings)
-
-    monkeypatch.setattr(core, "compile_model", recording)
+    static = record_compilations(monkeypatch)
     one, other = (open_session(in_int8.SerializeToString(), "openvino") for _ in range(2))
     expected = [one(images)[0].copy() for images in (wide, tall)]
     found = [other(images)[0].copy() for images in (tall, wide)]
@@ -131,3 +137,12 @@ def test_an_int8_result_does_not_depend_on_which_shape_came_first(monkeypatch):
         np.testing.assert_array_equal(result, wanted)
         exact = outputs(model, images)[0]
         assert np.linalg.norm(wanted - exact) < 0.05 * np.linalg.norm(exact)
+
+
+def test_a_turned_photo_gets_a_static_graph_too(monkeypatch):
+    model = model_of("g (float[n, h, w, 3] images) => (float[n, h, w, 3] y) { y = Relu(images) }")
+    static, session = record_compilations(monkeypatch), open_session(model.SerializeToString(), "openvino")
+    for size in (4, 6), (6, 4), (5, 4), (4, 6), (6, 4), (7, 7):
+        images = np.random.default_rng(0).normal(size=(1, *size, 3)).astype(np.float32)
+        np.testing.assert_array_equal(session(images)[0], images.clip(min=0))
+    assert static == [True, True, False]
