@@ -4,7 +4,7 @@ name: guided-atss
 channels:
   - conda-forge
 dependencies:
-  - python=3.12
+  - python=3.12  # conda-forge has Detectron2 for no later one with this PyTorch
   - detectron2=0.6
   - pytorch=2.10
   - torchvision=0.25
@@ -13,7 +13,6 @@ dependencies:
 #gpu  - cuda-cudart-dev
   - gxx>=13.1  # for Triton, torch.compile and the tests' pretend GPU
   - py-opencv >=4.12 headless*
-  - av>=16.1
   - defusedxml>=0.7.1
   - matplotlib-base>=3.9.1
   - numpy>=2.0.2

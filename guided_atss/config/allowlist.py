@@ -8,12 +8,11 @@ from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from .. import modeling
 from ..utils.errors import UserError
 
-Part = TypeVar("Part", bound=Callable)
 Parts = Mapping[str, Callable]  # by ``name_of``
 
 # Nothing here may run code, read a file or use the network on the word of its arguments.
@@ -60,7 +59,7 @@ _TRAINING_FAMILIES = {  # a module, and the bases of those of its classes that a
 _users_parts: dict[str, Callable] = {}
 
 
-def allow(part: Part) -> Part:
+def allow[Part: Callable](part: Part) -> Part:
     """Let checkpoints and YAML configs build this class or call this function of yours. Also a decorator."""
     _users_parts[name_of(part)] = part
     return part

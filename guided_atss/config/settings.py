@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, get_type_hints
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -105,10 +105,9 @@ def read_fast_paths(setting: FastPaths) -> list[str] | None:
 
 
 SECTIONS: dict[str, type] = {"data": DataSettings, "train": TrainSettings}
-Settings = TypeVar("Settings", DataSettings, TrainSettings)
 
 
-def read_settings(kind: type[Settings], cfg: DictConfig) -> Settings:
+def read_settings[Settings: (DataSettings, TrainSettings)](kind: type[Settings], cfg: DictConfig) -> Settings:
     """The ``data`` or ``train`` of a config, checked."""
     section = next(name for name, known in SECTIONS.items() if known is kind)
     values: Mapping[str, Any] = OmegaConf.to_container(cfg[section], resolve=True)  # type: ignore[assignment]

@@ -12,7 +12,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -28,8 +27,6 @@ from .size_schedule import SizeSchedule
 from .views import Tiling, View
 
 Draw = tuple[int, View, list[int], float]  # a record's index, its view, its augmentation's seed and its share of size
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class TrainLoader:
@@ -73,7 +70,7 @@ class TrainLoader:
             yield to_device(batch, self.device)
 
     def _batches(self) -> Iterator[list[Draw]]:
-        waiting: dict[bool, list] = {False: [], True: []}
+        waiting: dict[bool, list[tuple[int, View, list[int]]]] = {False: [], True: []}
         rank, step = comm.get_rank(), 0
         for draw, position in enumerate(TrainingSampler(len(self.views), seed=self.seed)):
             index, view = self.views[position]
@@ -146,7 +143,7 @@ def read_batches(batches: Sequence[Sequence[dict]], mapper: Mapper, device: torc
     return (to_device(itertools.islice(inputs, len(batch)), device) for batch in batches)
 
 
-def prefetch(work: Callable[[Item], Result], items: Iterable[Item], ahead: int) -> Iterator[Result]:
+def prefetch[Item, Result](work: Callable[[Item], Result], items: Iterable[Item], ahead: int) -> Iterator[Result]:
     """``map`` on threads, in order, with at most ``ahead`` results waiting."""
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         pending: deque[Future[Result]] = deque()

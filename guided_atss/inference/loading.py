@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 from ..config.settings import FastPaths
 from ..utils.errors import UserError
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ..checkpoint.file import Checkpoint
     from .runner import InferenceRunner
 
-Model: TypeAlias = "Checkpoint | OnnxFile"
+type Model = Checkpoint | OnnxFile
 
 
 def load_model(path: str | Path, overrides: Sequence[str] = ()) -> Model:

@@ -130,7 +130,7 @@ class InferenceRunner(Runner):
                 module.training = not isinstance(module, nn.modules.batchnorm._BatchNorm)
             torch.manual_seed(0)
             for inputs in read_batches(batches, mapper, device):
-                totals.append(sum(self.model(inputs).values()))
+                totals.append(torch.stack([loss.float() for loss in self.model(inputs).values()]).sum())
         return torch.stack(totals).mean().item()
 
 

@@ -5,12 +5,8 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TypeVar
 
 from ..utils.allocator import release_freed_memory
-
-Item = TypeVar("Item")
-Done = TypeVar("Done")
 
 MAX_BATCH = 16
 WINDOW = 2 * MAX_BATCH  # pictures that are sorted into batches together
@@ -18,7 +14,7 @@ WINDOW_PIXELS = 34_000_000  # that a window may hold at full size: 16 frames of 
 WORKING_PIXELS = 64_000_000  # that all threads together may be decoding or drawing, at some 10 bytes each
 
 
-def windows(
+def windows[Item, Done](
     work: Callable[[Item], Done], items: Iterable[Item], held_pixels: Callable[[Item], int] = lambda item: 0
 ) -> Generator[list[Done], None, None]:
     """``map`` in order, a list at a time. Threads work on the next list while one is used.
@@ -50,7 +46,7 @@ def windows(
             thread.join()
 
 
-def _groups(items: Iterable[Item], held_pixels: Callable[[Item], int]) -> Iterator[list[Item]]:
+def _groups[Item](items: Iterable[Item], held_pixels: Callable[[Item], int]) -> Iterator[list[Item]]:
     group: list[Item] = []
     pixels = 0
     for item in items:

@@ -82,14 +82,14 @@ class VideoReader:
         av.logging.set_level(None)  # PyAV's default. torchvision has FFmpeg's threads log into Python, which can hang.
         unreadable = UserError(f"{path}: not a video that can be read. Copy it again, or save it as MP4.")
         try:
-            self._container = av.open(f"file:{path}", container_options=_OPEN_OPTIONS, metadata_errors="replace")
+            self._container = av.open(f"file:{path}", container_options=_OPEN_OPTIONS)
         except av.FFmpegError:
             raise unreadable from None
         stream: Any = self._container.streams.best("video")
-        if stream is None or stream.codec_context is None or stream.width * stream.height > MAX_PIXELS:
+        if stream is None or stream.cctx is None or stream.cctx.width * stream.cctx.height > MAX_PIXELS:
             self._container.close()
             raise unreadable
-        stream.thread_type = "AUTO"
+        stream.cctx.thread_type = "AUTO"
         self._stream, self._damaged = stream, 0
         self.frame_rate = stream.guessed_rate or stream.average_rate or _USUAL_FRAME_RATE
         self.length = max(1, round((self._container.duration or 0) / av.time_base * self.frame_rate))
@@ -166,9 +166,9 @@ class VideoWriter:
         # A fixed quantiser takes half the time of a rate factor.
         options = {"preset": "ultrafast", "qp": "24", "bf": "0"}
         self._stream: Any = self._container.add_stream("h264", frame_rate, options)
-        self._stream.pix_fmt = "yuv420p"
-        self._stream.codec_context.time_base = self._stream.time_base = _TICK
-        self._stream.codec_context.colorspace = _BT601
+        self._stream.cctx.pix_fmt = "yuv420p"
+        self._stream.cctx.time_base = self._stream.time_base = _TICK
+        self._stream.cctx.colorspace = _BT601
         self._durations: dict[int, int] = {}  # by time, of the frames that are in the encoder
         self._last = -1
 
@@ -178,7 +178,7 @@ class VideoWriter:
         if height % 2 or width % 2:
             rgb = np.pad(rgb, [(0, height % 2), (0, width % 2), (0, 0)], "edge")
         if self._last < 0:
-            self._stream.height, self._stream.width = rgb.shape[:2]
+            self._stream.cctx.height, self._stream.cctx.width = rgb.shape[:2]
         planes: Any = cv2.cvtColor(rgb, cv2.COLOR_RGB2YUV_I420)  # faster than FFmpeg
         frame = av.VideoFrame.from_numpy_buffer(planes, "yuv420p")
         self._last = max(self._last + 1, round(time / _TICK))

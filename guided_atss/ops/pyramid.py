@@ -4,17 +4,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache, wraps
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 LevelShapes = Sequence[tuple[int, int]]  # each level's height and width
-Result = TypeVar("Result")
 _held: ContextVar[dict] = ContextVar("held")
 
 
-def kept_per_size(function: Callable[..., Result]) -> Callable[..., Result]:
+def kept_per_size[Result](function: Callable[..., Result]) -> Callable[..., Result]:
     """Keeps the latest results of ``function(shapes, device, *settings)``. Callers must not write to them."""
     cached = lru_cache(maxsize=16)(torch.inference_mode(False)(function))
 

@@ -22,7 +22,7 @@ from ..utils.console import logger
 from .comparing import NEGLIGIBLE, Mismatch, probe, require_close, tensors_in, tolerance, unchanged
 from .device import Runtime
 from .graph import Graph
-from .recorder import NotRecordable, Recorder, Result
+from .recorder import NotRecordable, Recorder
 from .settings_watch import SettingsWatch
 
 MAX_GRAPHS = 32  # for training, and as many for inference; further shapes run without one
@@ -166,7 +166,7 @@ def _other_batch(batch: Batch) -> Batch:
     return Batch(255 - batch.images, (batch.image_sizes + 1) // 2, gt)
 
 
-def retried_without_graphs(model: nn.Module, work: Callable[[], Result]) -> Result:
+def retried_without_graphs[Result](model: nn.Module, work: Callable[[], Result]) -> Result:
     """If ``work`` runs out of memory while graphs hold some, it runs again without them, on the same random numbers."""
     runner = getattr(model, "runner", None)
     if not isinstance(runner, GraphRunner) or len(runner.refused) == 2:

@@ -16,7 +16,7 @@ from ..modeling.dense.stage import DenseOutput
 from ..modeling.meta_arch.base import Batch, DetectorBase
 from ..ops.pyramid import holding_kept
 from .comparing import tensors_in
-from .recorder import Recorder, Result
+from .recorder import Recorder
 
 Cuts = dict[Tensor, Tensor]  # from a new leaf to the result that it stands for
 _FROM_AUTOGRAD = object()
@@ -52,7 +52,7 @@ class Graph:
         for parameter in self.trained.values():
             recorder.gradients.setdefault(parameter, torch.zeros_like(parameter))
 
-        def at_once(work: Callable[[], Result]) -> tuple[Result, Callable[[], None]]:
+        def at_once[Result](work: Callable[[], Result]) -> tuple[Result, Callable[[], None]]:
             return work(), lambda: None
 
         with holding_kept() as self.constants:

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from ..ops.kernels import use_kernel
 from ..utils.errors import first_line
 from .comparing import tensors_in
 
-Result = TypeVar("Result")
 aten = torch.ops.aten
 
 
@@ -38,7 +37,7 @@ class Recorder:
         finally:
             torch.cuda.current_stream(self.device).wait_stream(self.stream)
 
-    def record(self, work: Callable[[], Result]) -> tuple[Result, Callable[[], None]]:
+    def record[Result](self, work: Callable[[], Result]) -> tuple[Result, Callable[[], None]]:
         """The tensors that ``work`` returns, and a function that fills them."""
         graph, stream, collects = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device), gc.isenabled()
         gc.disable()  # collecting a discarded model's graph would spoil the capture

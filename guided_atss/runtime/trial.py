@@ -82,7 +82,7 @@ class Trial:
             with torch.set_grad_enabled(model.training), runtime.scope():
                 losses = model(inputs)
             if model.training:
-                sum(losses.values()).backward()
+                torch.autograd.backward(list(losses.values()))
                 model.zero_grad()
             end.record()
             end.synchronize()

@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, Self
 
 from .errors import UserError
 from .files import locked, staging
@@ -23,7 +23,6 @@ from .files import locked, staging
 RECORD = ".guided_atss_files"
 SEAL_MARK = b"guided_atss:"
 ANY_CONTENT = "*"
-Folder = TypeVar("Folder", bound="OutputFolder")
 
 
 def refuse_to_replace(path: Path, is_ours: Callable[[Path], bool]) -> None:
@@ -68,7 +67,7 @@ class OutputFolder:
         self._digests: defaultdict[str, set[str]] = defaultdict(set)
         self._depth, self._mutex = 0, threading.Lock()
 
-    def __enter__(self: Folder) -> Folder:
+    def __enter__(self) -> Self:
         if not self._depth:
             if os.path.lexists(self.path) and not self.path.is_dir():
                 raise UserError(f"{self.path} is not a folder. Choose another output.")

@@ -47,6 +47,20 @@ def test_a_clip_cut_without_encoding_is_whole(tmp_path):
     assert [frame.time for frame in VideoReader(tmp_path / "b.mp4")] == pytest.approx(TENTHS[:8])
 
 
+def test_a_title_that_is_not_utf8_does_no_harm(tmp_path):
+    with av.open(str(clip(tmp_path / "a.mkv"))) as plain, av.open(str(tmp_path / "b.mkv"), "w") as titled:
+        stream, titled.metadata["title"] = titled.add_stream_from_template(plain.streams[0]), "cafe?"
+        stream.metadata["title"] = "cafe?"
+        for packet in plain.demux():
+            if packet.size:
+                packet.stream = stream
+                titled.mux(packet)
+    content = (tmp_path / "b.mkv").read_bytes()
+    assert content.count(b"cafe?") == 2
+    (tmp_path / "b.mkv").write_bytes(content.replace(b"cafe?", "café!".encode("latin-1")))
+    assert [frame.time for frame in VideoReader(tmp_path / "b.mkv")] == pytest.approx(TENTHS)
+
+
 def test_time_goes_on_in_joined_clips(tmp_path):
     (joined := tmp_path / "joined.mts").write_bytes(2 * clip(tmp_path / "a.mts", TENTHS[:10]).read_bytes())
     assert [frame.time for frame in VideoReader(joined)] == pytest.approx(TENTHS)
@@ -59,7 +73,7 @@ def test_a_copy_is_h264_and_keeps_uneven_times_odd_sides_and_colours(tmp_path):
         writer.write(frame.rgb()[:31, :47], frame.time, frame.duration)
     writer.close()
     with av.open(str(copy)) as container:
-        assert container.streams[0].codec_context.name == "h264" and container.streams[0].pix_fmt == "yuv420p"
+        assert container.streams[0].codec_context.name == "h264" and container.streams[0].cctx.pix_fmt == "yuv420p"
         assert container.duration == pytest.approx(3.1e6, abs=1000)
     capture = cv2.VideoCapture(str(copy))
     for time in times:

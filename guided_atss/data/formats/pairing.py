@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
-from typing import TypeVar
 
 from ...utils.errors import UserError
 from ..problems import Kind, Problem
@@ -15,7 +14,6 @@ from .folder import Folder, Images, parts, stem
 from .labels import Sample, Split
 
 Groups = list[tuple[Split, list[str]]]  # Splits that are still to be filled, and their images.
-Content = TypeVar("Content")
 
 
 @dataclass
@@ -60,7 +58,7 @@ class Pairs:
             groups = {DEFAULT: sorted((image for images in groups.values() for image in images), key=parts)}
         return [(self._unless_unfinished(Split(name), images), images) for name, images in groups.items()]
 
-    def parse(self, groups: Groups, parse: Callable[[str], Content]) -> dict[str, Content]:
+    def parse[Content](self, groups: Groups, parse: Callable[[str], Content]) -> dict[str, Content]:
         """The content of each label file of these images. ``fill`` reports those that cannot be parsed."""
         contents = {}
         for path in dict.fromkeys(p for _, images in groups for image in images for p in self.labels.get(image, ())):
@@ -70,7 +68,7 @@ class Pairs:
                 self._faults[path] = str(error)
         return contents
 
-    def fill(
+    def fill[Content](
         self, groups: Groups, contents: dict[str, Content], finish: Callable[[Content, str], Sample]
     ) -> list[Split]:
         """Fills each split with what ``finish(content, image)`` gives for its images."""

@@ -96,7 +96,8 @@ class TimmBackbone(Backbone):
             layers: list[tuple[str, Any]] = [
                 (name, layer) for name, layer in block.named_children() if type(layer) is not nn.Identity
             ]
-            for (name, conv), (next_name, after) in pairwise([*layers, ("", None)]):
+            layers.append(("", None))
+            for (name, conv), (next_name, after) in pairwise(layers):
                 if can_pack(conv) and type(after) in ACTIVATIONS:
                     setattr(block, name, PackedConv2d(conv, after))
                     setattr(block, next_name, nn.Identity())
