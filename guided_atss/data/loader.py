@@ -3,6 +3,7 @@
 import copyreg
 import io
 import itertools
+import multiprocessing
 import os
 import pickle
 import signal
@@ -56,10 +57,13 @@ class TrainLoader:
         self.start = 0  # batches to skip
 
     def __iter__(self) -> Iterator[list[Input]]:
+        # A fork server, Python 3.14's default, would be the workers' parent, and each would import PyTorch anew.
+        forks = self.workers and multiprocessing.get_start_method() == "forkserver"
         loader = DataLoader(
             self.dataset,
             batch_sampler=itertools.islice(self._batches(), self.start, None),
             num_workers=self.workers,
+            multiprocessing_context="fork" if forks else None,
             collate_fn=_ByValue,
             pin_memory=self.device.type == "cuda",
             worker_init_fn=_obey_only_the_trainer,

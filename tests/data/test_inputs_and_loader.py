@@ -1,4 +1,6 @@
 import itertools
+import multiprocessing
+import os
 import pickle
 
 import numpy as np
@@ -95,6 +97,22 @@ def test_the_stream_covers_all_images_by_orientation_and_resumes_in_workers_too(
     assert sorted(image_id for batch in whole[:3] for image_id, _ in batch) == list(range(6))
     assert all(len({image_id % 3 == 0 for image_id, _ in batch}) == 1 for batch in whole)
     assert batches(4, 2, workers=1) == whole[4:]
+
+
+def test_workers_are_the_trainers_children_where_python_would_use_a_fork_server(tmp_path):
+    """They obey only their parent's SIGTERM."""
+
+    class TellsItsParent(Mapper):
+        def __call__(self, record):
+            return super().__call__(record) | {"image_id": os.getppid()}
+
+    before, mapper = multiprocessing.get_start_method(), TellsItsParent(Preprocessor(48, 96), True)
+    multiprocessing.set_start_method("forkserver", force=True)
+    try:
+        [item] = next(iter(TrainLoader([record_of(tmp_path / "a.png")], mapper, 1, seed=0, workers=1, device=CPU)))
+    finally:
+        multiprocessing.set_start_method(before, force=True)
+    assert item["image_id"] == os.getpid()
 
 
 def test_workers_use_no_shared_memory(tmp_path):
