@@ -44,9 +44,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     keep_freed_memory()
     show_messages()
     warnings.filterwarnings("ignore", "Image size .* decompression bomb")  # Pillow's; read_image has a stated limit
-    warnings.filterwarnings(
-        "ignore", ".torch.jit.script. is not supported"
-    )  # on Python 3.14, as Detectron2 is imported
+    warnings.filterwarnings("ignore", ".torch.jit.script. is not supported")  # Detectron2's import, on Python 3.14
     with exit_on_user_error():
         if args.imports:
             from .config.allowlist import import_parts
