@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -149,17 +150,22 @@ class SaveProgress(Hook):
 
 
 class WriteMetrics(Hook):
-    """Writes after each step that logged or validated."""
+    """Writes after each step that logged or validated. A writer may create its file at once, or at its first write."""
 
-    def __init__(self, writers: list[EventWriter]) -> None:
-        self.writers = writers
+    def __init__(self, writers: list[EventWriter], claim_files: Callable[[], None]) -> None:
+        self.writers, self.claim_files = writers, claim_files
+        claim_files()
 
     def after_step(self) -> None:
         if self.due(self.trainer.settings.log_period) or self.due(self.trainer.plan.eval_period):
-            for writer in self.writers:
-                writer.write()
+            self._write()
 
-    def after_train(self) -> None:
+    def _write(self) -> None:
         for writer in self.writers:
             writer.write()
+        self.claim_files()
+
+    def after_train(self) -> None:
+        self._write()
+        for writer in self.writers:
             writer.close()

@@ -315,8 +315,7 @@ class Trainer(LazyConfigTrainer):
         accelerate(self.model, self.detector.runtime, sides, self.fast_paths, self.settings.compile, pixels)
         if comm.is_main_process():
             earlier = list(self.folder.path.glob(EVENTS))
-            self.register_hooks([WriteMetrics(self.build_writers())])
-            self.folder.claim_events(earlier)
+            self.register_hooks([WriteMetrics(self.build_writers(), lambda: self.folder.claim_events(earlier))])
         if isinstance(self.data_loader, TrainLoader):
             self.data_loader.start = self.start_iter
         elif self.start_iter and self.data_loader is self._built_loader:

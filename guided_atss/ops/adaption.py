@@ -50,7 +50,8 @@ def adapt(
     shapes = shapes.detach().flatten(0, 1)
 
     def taps_of(cells: Tensor) -> tuple[Tensor, Tensor]:
-        return _bilinear_taps(shapes[cells], offset_weight, table[cells % table.shape[0]], cells, groups)
+        per_image = cells.new_full((), table.shape[0])  # ONNX's exporter cannot take a size as the modulus
+        return _bilinear_taps(shapes[cells], offset_weight, table[cells % per_image], cells, groups)
 
     def at(cells: Tensor) -> Tensor:
         return F.linear(blend_rows(rows, *taps_of(cells)).view(-1, matrix.shape[1]), matrix)

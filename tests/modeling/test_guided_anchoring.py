@@ -83,6 +83,7 @@ def test_one_image_is_learned_with_each_box_loss(box_loss):
     for _ in range(240):
         optimizer.zero_grad()
         sum(model([item]).values()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # or rounding decides where the run ends
         optimizer.step()
         schedule.step()
     with torch.no_grad():

@@ -19,6 +19,8 @@ def make_portable(model: onnx.ModelProto) -> None:
         node.input[:] = [_unless_stored_booleans(graph, node, name) for name in node.input]
         if node.op_type in ("And", "Not", "Or"):
             _logic_as_arithmetic(graph, node)
+        if node.op_type == "Equal" and TensorProto.BOOL in map(graph.types.get, node.input):
+            _compare_as_numbers(graph, node)
         if node.op_type == "HardSigmoid":
             _slope_apart(graph, node)
         if node.op_type == "TopK":
@@ -66,6 +68,12 @@ def _logic_as_arithmetic(graph: _ShapedGraph, node: NodeProto) -> None:
         inputs.insert(0, graph.store("portable.one", np.ones(1, np.float32)))
     result = op({"And": "Mul", "Not": "Sub", "Or": "Max"}[node.op_type], *inputs)
     _become(node, "Cast", [result], to=TensorProto.BOOL)
+
+
+def _compare_as_numbers(graph: _ShapedGraph, node: NodeProto) -> None:
+    """OpenCV 5 compares no booleans."""
+    op = graph.inserting_before(node)
+    node.input[:] = [op("Cast", name, to=TensorProto.FLOAT) for name in node.input]
 
 
 def _slope_apart(graph: _ShapedGraph, node: NodeProto) -> None:
