@@ -23,7 +23,7 @@ from guided_atss.config.settings import DataSettings
 from guided_atss.data.images import read_image
 from guided_atss.data.inputs import resize
 from guided_atss.runtime.acceleration import fuse_for_inference, use_cpu_convolutions
-from guided_atss.runtime.device import Runtime
+from guided_atss.runtime.device import Runtime, has_bfloat16
 from guided_atss.utils.allocator import keep_freed_memory
 
 CLASSES = 11
@@ -66,7 +66,7 @@ def main() -> None:
     args = parser.parse_args()
     keep_freed_memory()  # as the commands do
     image = resize(torch.tensor(read_image(args.photo)).permute(2, 0, 1), tuple(args.size))
-    for precision in "float32", "bfloat16":
+    for precision in ["float32", "bfloat16"] if has_bfloat16(torch.device("cpu")) else ["float32"]:
         contenders = {name: ours(name, image, precision) for name in args.models}
         if importlib.util.find_spec("ultralytics"):
             contenders["YOLO11n"] = yolo11n(image, precision)

@@ -42,10 +42,11 @@ from guided_atss.interop.onnx.graph import TensorDetector
 from guided_atss.interop.onnx.int8 import to_int8
 from guided_atss.interop.onnx.nodes import quiet
 from guided_atss.interop.onnx.ops import OPSET
+from guided_atss.runtime.device import has_bfloat16
 from guided_atss.utils.allocator import keep_freed_memory
 
 Work = Callable[[np.ndarray], object]  # on one image, (1, H, W, 3)
-PRECISIONS = "float32", "bfloat16"
+PRECISIONS = ["float32", "bfloat16"] if has_bfloat16(torch.device("cpu")) else ["float32"]
 
 
 def photos(records: list[dict], count: int, height: int, width: int) -> list[np.ndarray]:
@@ -127,7 +128,14 @@ def yolo(name: str, args: argparse.Namespace, data: TrainingData) -> list[str]:
     head = f"network.model.{len(model.network.model) - 1}"
     ends = [f"{head}.dfl", *(f"{head}.{tower}.{level}.2." for tower in ("cv2", "cv3") for level in range(3))]
     times = milliseconds(sessions(in_float, to_int8(in_float, images[:2], ends)), images)
-    return ["x".join(map(str, args.yolo_size)), "", "", *(f"{value:.0f}" for value in times), "", "", ""]
+    return [
+        "x".join(map(str, args.yolo_size)),
+        *[""] * len(PRECISIONS),
+        *(f"{value:.0f}" for value in times),
+        "",
+        "",
+        "",
+    ]
 
 
 def main() -> None:
