@@ -97,9 +97,8 @@ def _in_int8(
         model = to_int8(model, images, detector.output_layers, detector.has_vit)
     in_int8 = OnnxRunner(OnnxFile.of(model.SerializeToString(), "The int8 model"))
 
-    logger.info(
-        f"Scoring both models on the {len(data.val):,} images of '{data.val_name}' in {RUNTIMES[in_int8.runtime]}."
-    )
+    runtimes = " and ".join(dict.fromkeys(RUNTIMES[runner.runtime] for runner in (in_float, in_int8)))
+    logger.info(f"Scoring both models on the {len(data.val):,} images of '{data.val_name}' in {runtimes}.")
     (name, before, float_time), (_, after, int8_time) = (_score(runner, data.val) for runner in (in_float, in_int8))
     print(table(["", name, "ms per image"], [["float32", before, float_time], ["int8", after, int8_time]]))
     if int8_time > float_time:

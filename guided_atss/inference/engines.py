@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,9 @@ from ..utils.errors import UserError, as_user_error
 INPUT = "images"
 OUTPUTS = ["boxes", "scores", "classes", "counts"]
 USUAL_SHAPE = "usual_shape"  # an entry of an int8 file's metadata: the commonest shape in its calibration
+INT8_VIT = "int8_vit"  # an entry that only a ViT in int8 has
 RUNTIMES = {"openvino": "OpenVINO", "onnxruntime": "ONNX Runtime"}  # the faster first
+CPU_DESCRIPTION = Path("/proc/cpuinfo")
 
 Session = Callable[[np.ndarray], list[np.ndarray]]  # from INPUT to OUTPUTS; safe on any thread
 
@@ -28,6 +31,20 @@ def require(purpose: str, *packages: str) -> None:
 
 def installed_runtimes() -> list[str]:
     return [name for name in RUNTIMES if find_spec(name)]
+
+
+def fastest_runtime(int8_vit: bool) -> str:
+    """Of those installed. Without VNNI, OpenVINO's int8 matrix products are slower than its float ones."""
+    installed = installed_runtimes()
+    if int8_vit and "onnxruntime" in installed and lacks_vnni():
+        return "onnxruntime"
+    return next(iter(installed), "onnxruntime")
+
+
+def lacks_vnni() -> bool:
+    """Whether this is an x86 CPU with no int8 dot products. Only Linux tells."""
+    description = CPU_DESCRIPTION.read_text() if CPU_DESCRIPTION.exists() else ""
+    return "sse2" in description and "vnni" not in description
 
 
 def open_session(model: bytes, runtime: str) -> Session:

@@ -13,7 +13,7 @@ from ..utils.console import logger
 from ..utils.errors import UserError, first_line
 from ..utils.outputs import has_broken_seal
 from ..utils.text import printable
-from .engines import INPUT, OUTPUTS, require
+from .engines import INPUT, INT8_VIT, OUTPUTS, require
 
 INFO = "guided_atss"  # the entry that holds a ``ModelInfo``. The others are for users' programs.
 RESIZE_RULE = (
@@ -48,6 +48,7 @@ class OnnxFile:
     threshold: float  # it reports no lower score
     fixed_size: tuple[int, int] | None  # the height and width of its input, unless it takes any
     padding: tuple[int, ...] | None  # the colour that fills the rest. Files checked only in ONNX Runtime have none.
+    int8_vit: bool
 
     @classmethod
     def load(cls, path: str | Path) -> "OnnxFile":
@@ -78,7 +79,7 @@ class OnnxFile:
             if padding is not None and len(padding) != 3:
                 raise ValueError("padding must be three numbers")
             threshold, fixed_size = float(entries.get("threshold", 0)), (height, width) if height and width else None
-            return cls(name, content, _info_in(entries, slots), threshold, fixed_size, padding)
+            return cls(name, content, _info_in(entries, slots), threshold, fixed_size, padding, INT8_VIT in entries)
         except Exception as error:  # damaged input can raise nearly anything
             fault = printable(first_line(error)).rstrip(".")
             raise UserError(f"{name}: damaged, or not written by `guided-atss export` ({fault}).") from None

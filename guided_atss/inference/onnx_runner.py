@@ -9,7 +9,7 @@ from ..checkpoint.info import ModelInfo
 from ..evaluation.detections import Detections
 from ..utils.errors import UserError, first_line
 from .base import Input, Runner, Size
-from .engines import RUNTIMES, installed_runtimes, open_session, require
+from .engines import RUNTIMES, fastest_runtime, open_session, require
 from .onnx_file import OnnxFile
 
 
@@ -22,7 +22,7 @@ class OnnxRunner(Runner):
         if runtime not in ("auto", *RUNTIMES):
             raise UserError(f"The runtime '{runtime}' is unknown. Choose auto, {' or '.join(RUNTIMES)}.")
         if runtime == "auto":
-            runtime = next(iter(installed_runtimes()), "onnxruntime") if file.padding else "onnxruntime"
+            runtime = fastest_runtime(file.int8_vit) if file.padding else "onnxruntime"
         require("Running an ONNX file", runtime)
         self.file, self.runtime, self.fixed_size = file, runtime, file.fixed_size
         try:

@@ -17,6 +17,7 @@ from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.cli import main
 from guided_atss.inference import engines
 from guided_atss.inference.onnx_file import OnnxFile
+from guided_atss.inference.onnx_runner import OnnxRunner
 
 SMALL = "model.head.depth=1", "model.in_features=[p3,p4]", "model.anchor_generator.strides=[8,16]"
 SMALL += "model.selector.score_threshold=0.0", "model.selector.max_detections=6"
@@ -121,6 +122,23 @@ def test_faulty_metadata_is_named(models, scenes, tmp_path, changes, message):
         Predictor(with_metadata(models[1], tmp_path / "a.onnx", **changes), runtime="onnxruntime")(
             scenes / "val/0001.jpg"
         )
+
+
+@pytest.mark.parametrize(
+    "flags, int8_vit, runtime",
+    [
+        ("sse2 avx2", True, "onnxruntime"),
+        ("sse2 avx2", False, "openvino"),
+        ("sse2 avx2 avx_vnni", True, "openvino"),
+        ("sse2 avx512f avx512_vnni", True, "openvino"),
+        ("fp asimd asimddp", True, "openvino"),
+    ],
+)
+def test_a_vit_in_int8_goes_to_onnx_runtime_without_vnni(models, tmp_path, monkeypatch, flags, int8_vit, runtime):
+    (tmp_path / "cpuinfo").write_text(f"flags : {flags}")
+    monkeypatch.setattr(engines, "CPU_DESCRIPTION", tmp_path / "cpuinfo")
+    path = with_metadata(models[1], tmp_path / "a.onnx", {"int8_vit": "true"} if int8_vit else {})
+    assert OnnxRunner(OnnxFile.load(path)).runtime == runtime
 
 
 def test_eval_says_when_an_image_has_more_objects_than_the_file_reports(models, scenes, tmp_path, caplog):

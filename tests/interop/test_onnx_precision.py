@@ -17,6 +17,7 @@ from guided_atss import Predictor
 from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.cli import main
 from guided_atss.inference.engines import RUNTIMES
+from guided_atss.inference.onnx_file import OnnxFile
 from guided_atss.interop.onnx import export
 from guided_atss.interop.onnx.cleaning import with_float16_weights
 from guided_atss.interop.onnx.int8 import compensated_rounding
@@ -72,6 +73,7 @@ def test_int8_is_scored_refused_or_written_and_cannot_saturate(folder, capsys):
     assert not path.exists() and re.search(r"float32 +100\.0 +[\d.]+\nint8 +[\d.]+ +[\d.]+", capsys.readouterr().out)
     main([*command, "--max-loss=50"])
 
+    assert OnnxFile.load(path).int8_vit
     graph = Graph(onnx.load(path).graph)
     restored = {node.output[0]: node.input[0] for node in graph.proto.node if node.op_type == "DequantizeLinear"}
     layers = [

@@ -19,7 +19,7 @@ from onnxruntime.quantization import QDQQuantizer, QuantType
 from onnxruntime.quantization.calibrate import CalibrationMethod, TensorsData
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
-from ...inference.engines import USUAL_SHAPE
+from ...inference.engines import INT8_VIT, USUAL_SHAPE
 from .calibration import (
     RANGE_PERCENTILE,
     WEIGHT_LIMIT,
@@ -61,6 +61,8 @@ def to_int8(
     images = list(images)
     seen = calibrate(model, tensors, token_axes, images)
     model.metadata_props.add(key=USUAL_SHAPE, value=json.dumps(statistics.mode(image.shape for image in images)))
+    if has_vit:
+        model.metadata_props.add(key=INT8_VIT, value="true")
     nodes = [node for node in nodes if node.input[0] in seen.ranges]
 
     sharing = defaultdict(list)  # a head's weights serve every level
