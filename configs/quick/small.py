@@ -14,5 +14,6 @@ model.backbone = L(FeaturePyramid)(
     lateral_norm_groups=8,
 )
 model.head.shared_tower = True
+model.guide.location.threshold = 0.03  # beside so light a trunk, the adaption's time counts
 optimizer.params.backbone_lr_factor = 0.25
 train.update(init_checkpoint="timm/mobilenetv3_large_100.ra_in1k", epochs=24)
