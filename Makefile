@@ -15,16 +15,20 @@ UNCOMMENT := s/^\#gpu//
 NO_CUDA_BUILD := { echo "There is an NVIDIA driver, but no CUDA build of PyTorch 2.10 and Detectron2 was installed." \
 	"It needs a driver for CUDA 12 or later. To use the CPU, run: CONDA_OVERRIDE_CUDA= make env" >&2; exit 1; }
 
-.PHONY: demo test test-lowest env
+.PHONY: demo test test-all test-lowest env
 
 demo: env
 	$(BIN)/guided-atss demo
 
+MARKS := not extra
 test: env .conda/.triton
 	$(BIN)/ruff check $(NOT_OURS) .
 	$(BIN)/ruff format --check $(NOT_OURS) .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 SYMPY_CACHE_SIZE=none $(BIN)/pytest -n 2 --dist worksteal -m "$(MARKS)"
+
+test-all: MARKS :=
+test-all: test
 
 # The tests with every dependency at its declared lower bound, in an environment of their own. Needs a conda tool.
 LOWEST ?= $(CURDIR)/.lowest

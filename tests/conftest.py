@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 
@@ -9,6 +10,8 @@ from guided_atss.data.scenes import write_scenes
 
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup or in the background, these two would be ignored
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Else pytest gives it a handler, and PyTorch then describes every node that it traces.
+logging.getLogger("torch.__trace").propagate = True
 torch.backends.cudnn.allow_tf32 = False
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")

@@ -21,8 +21,11 @@ def root(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [(name, "bfloat16") for name in FAMILIES]
+    + [pytest.param(name, "float16", marks=() if name == "quick/default" else pytest.mark.extra) for name in FAMILIES],
+)
 def test_train_resume_eval_and_predict(name, precision, root, trusted, request, capsys, monkeypatch):
     def command(*arguments):
         main(list(map(str, arguments)))

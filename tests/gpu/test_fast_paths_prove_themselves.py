@@ -280,9 +280,8 @@ def test_graphs_give_way_before_a_larger_size_that_fits_only_once(pretend, warne
 
 
 def test_the_default_model_gets_graphs_for_training_and_inference(warned):
-    trained, _ = train(
-        tiny_model("quick/default", "model.selector.candidates=4"), ["graphs", "nms", "adaption"], steps=2
-    )
+    few_cells = "model.in_features=[p5,p6]", "model.anchor_generator.strides=[32,64]", "model.selector.candidates=4"
+    trained, _ = train(tiny_model("quick/default", *few_cells), ["graphs", "nms", "adaption"], steps=2)
     runner = InferenceRunner(trained.eval(), None, trained.runner.runtime)
     for _ in range(2):
         runner([random_input(32, 32)])

@@ -71,7 +71,7 @@ def batch(images, height, width):
     return to_device(inputs, torch.device("cuda"))
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize("precision", ["bfloat16", pytest.param("float16", marks=pytest.mark.extra)])
 @pytest.mark.parametrize(
     ("name", "launches", "waits", "gib"),
     [(ATSS, 1900, 0, 0.7), (GUIDED_ATSS, 2600, 0, 1.2), (GA_RETINANET, 3000, 0, 1.2), (GA_FASTER_RCNN, 3200, 1, 1.4)],

@@ -80,7 +80,9 @@ def assert_same(ours, theirs):
             assert gaps.min(0).max() < 1 and gaps.min(1).max() < 1 and (np.diff(found[:, 4]) <= 0).all()
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.extra if name in ("fcos", "retinanet") else ()) for name in MODELS]
+)
 def test_a_file_of_standard_operators_matches_pytorch(name, tmp_path, monkeypatch):
     monkeypatch.setattr(timm, "create_model", partial(timm.create_model, depth=1))  # a ViT of one block
     detector, path = TensorDetector(tiny_model(*MODELS[name], lively=True)), tmp_path / "model.onnx"
