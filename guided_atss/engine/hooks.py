@@ -2,7 +2,6 @@
 
 import re
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -152,18 +151,17 @@ class SaveProgress(Hook):
 class WriteMetrics(Hook):
     """Writes after each step that logged or validated. A writer may create its file at once, or at its first write."""
 
-    def __init__(self, writers: list[EventWriter], claim_files: Callable[[], None]) -> None:
-        self.writers, self.claim_files = writers, claim_files
-        claim_files()
+    def __init__(self, writers: list[EventWriter]) -> None:
+        self.writers = writers
 
     def after_step(self) -> None:
         if self.due(self.trainer.settings.log_period) or self.due(self.trainer.plan.eval_period):
             self._write()
 
     def _write(self) -> None:
-        for writer in self.writers:
-            writer.write()
-        self.claim_files()
+        with self.trainer.folder.claiming_events():
+            for writer in self.writers:
+                writer.write()
 
     def after_train(self) -> None:
         self._write()

@@ -1,6 +1,7 @@
 """The files of a training run, and which of those in its folder are its own."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -104,6 +105,13 @@ class RunFolder(OutputFolder):
         """TensorBoard names its own files."""
         for path in set(self.path.glob(EVENTS)) - set(earlier):
             self.adopt(path.name, growing=True)
+
+    @contextmanager
+    def claiming_events(self) -> Iterator[None]:
+        """Round a call that may create a TensorBoard file. One that comes at another time is somebody else's."""
+        earlier = list(self.path.glob(EVENTS))
+        yield
+        self.claim_events(earlier)
 
     def refuse_config_of_another(self, config: str | Path, overrides: Iterable[str]) -> None:
         """A run's config still names the folder that it ran in after the run is copied or moved."""

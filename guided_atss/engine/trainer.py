@@ -41,7 +41,7 @@ from .launch import in_main_process
 from .loaders import apart_from, endless, plain_mapper, require_channel_order
 from .monitor import Diverged, LossMonitor
 from .resuming import recipe_of, resume_from
-from .run_folder import EVENTS, RunFolder
+from .run_folder import RunFolder
 from .run_report import holding, write_run_report
 from .scoring import Results, main_score, plain_scores, spread
 from .setup import Setup
@@ -314,8 +314,8 @@ class Trainer(LazyConfigTrainer):
         sides, pixels = (data.size, data.max_size), steps * data.batch_size * data.size * data.max_size
         accelerate(self.model, self.detector.runtime, sides, self.fast_paths, self.settings.compile, pixels)
         if comm.is_main_process():
-            earlier = list(self.folder.path.glob(EVENTS))
-            self.register_hooks([WriteMetrics(self.build_writers(), lambda: self.folder.claim_events(earlier))])
+            with self.folder.claiming_events():
+                self.register_hooks([WriteMetrics(self.build_writers())])
         if isinstance(self.data_loader, TrainLoader):
             self.data_loader.start = self.start_iter
         elif self.start_iter and self.data_loader is self._built_loader:

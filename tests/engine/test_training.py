@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -115,6 +116,19 @@ def test_training_stops_when_patience_runs_out(trainer):
     run.train()
     assert Checkpoint.load(run.folder.final).training["iteration"] == 2
     assert Checkpoint.load(run.folder.best).training["iteration"] == 0
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_overwriting_spares_a_tensorboard_file_that_came_during_the_run(trainer, lazy):
+    first = trainer("train.max_iter=2", "train.log_period=1")
+    own, foreign = (first.folder.path / f"events.out.tfevents.1.{host}" for host in ("own", "other"))
+    if lazy:  # as on Detectron2's main branch, the first write creates the file
+        first.build_writers = lambda: [SimpleNamespace(write=own.touch, close=lambda: None)]
+    first.register_hooks([CallbackHook(after_step=lambda _: foreign.touch())])
+    first.train()
+    assert len(list(first.folder.path.glob("events.*"))) == 2
+    trainer(overwrite=True)
+    assert list(first.folder.path.glob("events.*")) == [foreign]
 
 
 def test_a_run_is_never_replaced_unasked_or_by_one_that_cannot_start(trainer, scenes, monkeypatch):
