@@ -81,7 +81,11 @@ def assert_same(ours, theirs):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.extra if name in ("fcos", "retinanet") else ()) for name in MODELS]
+    "name",
+    [
+        pytest.param(name, marks=() if name in ("guided_atss", "ga_faster_rcnn") else pytest.mark.extra)
+        for name in MODELS
+    ],
 )
 def test_a_file_of_standard_operators_matches_pytorch(name, tmp_path, monkeypatch):
     monkeypatch.setattr(timm, "create_model", partial(timm.create_model, depth=1))  # a ViT of one block
@@ -131,7 +135,7 @@ def test_a_squeeze_and_excitation_gate_runs_in_opencv():
     np.testing.assert_allclose(net.forward(), x * (x.mean((2, 3), keepdims=True) / 6 + 0.5).clip(0, 1), atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["fcos", "guided_atss", "ga_faster_rcnn"])
+@pytest.mark.parametrize("name", ["fcos", "guided_atss", pytest.param("ga_faster_rcnn", marks=pytest.mark.extra)])
 def test_a_fixed_size_has_fixed_shapes_and_with_one_stage_runs_in_opencv(name, tmp_path, monkeypatch):
     monkeypatch.setattr(timm, "create_model", partial(timm.create_model, depth=1))
     one_stage = name != "ga_faster_rcnn"
