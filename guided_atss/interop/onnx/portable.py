@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto
-from onnx.helper import make_node
+from onnx.helper import make_attribute, make_node
 
 from .nodes import Graph, attribute
 
@@ -21,6 +21,8 @@ def make_portable(model: onnx.ModelProto) -> None:
             _logic_as_arithmetic(graph, node)
         if node.op_type == "Equal" and TensorProto.BOOL in map(graph.types.get, node.input):
             _compare_as_numbers(graph, node)
+        if node.op_type == "Conv" and attribute(node, "kernel_shape", None) is None:  # OpenCV 4.12 does not infer it
+            node.attribute.append(make_attribute("kernel_shape", graph.shapes[node.input[1]][2:]))
         if node.op_type == "HardSigmoid":
             _slope_apart(graph, node)
         if node.op_type == "TopK":
