@@ -101,7 +101,7 @@ class RunFolder(OutputFolder):
             names = [name for name in self._run_files() if name != self.config.name]
             self.remove(name for name in names if not (keep_checkpoints and name.endswith(".pth")))
 
-    def claim_events(self, earlier: Iterable[Path] = ()) -> None:
+    def _claim_events(self, earlier: Iterable[Path] = ()) -> None:
         """TensorBoard names its own files."""
         for path in set(self.path.glob(EVENTS)) - set(earlier):
             self.adopt(path.name, growing=True)
@@ -111,7 +111,7 @@ class RunFolder(OutputFolder):
         """Round a call that may create a TensorBoard file. One that comes at another time is somebody else's."""
         earlier = list(self.path.glob(EVENTS))
         yield
-        self.claim_events(earlier)
+        self._claim_events(earlier)
 
     def refuse_config_of_another(self, config: str | Path, overrides: Iterable[str]) -> None:
         """A run's config still names the folder that it ran in after the run is copied or moved."""
@@ -139,7 +139,7 @@ class RunFolder(OutputFolder):
         for path in self.scores, self.curves, self.metrics, self.log, *(self.report / name for name in REPORT_FILES):
             if path.is_file():
                 self.adopt(path.relative_to(self.path), growing=path in (self.metrics, self.log))
-        self.claim_events()
+        self._claim_events()
 
 
 def _has_content(path: Path) -> bool:
