@@ -7,18 +7,17 @@ ResNet's widest layers, and lets the blocks of many layers share each matrix pro
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from ..runtime.device import has_bfloat16
-
 BLOCK_ROWS = 64
 UPDATE_RMS = 0.2  # about AdamW's, so that one learning rate serves both (Liu et al., 2025)
 NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315  # of a singular value, its cube and its fifth power
-ROUNDS = 5
+ROUNDS = 2, 3  # the Gram matrix is computed anew in between, before its rounding errors can grow
 
 
 class Muon(torch.optim.Optimizer):
@@ -47,18 +46,23 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
+        hidden = []
         for group in self.param_groups:
             if weights := [weight for weight in group["params"] if weight.grad is not None]:
-                update = self._muon if group["hidden"] else self._adamw
-                update(weights, [weight.grad for weight in weights], group)
+                if group["hidden"]:
+                    hidden.append((weights, group))
+                else:
+                    self._adamw(weights, [weight.grad for weight in weights], group)
+        updates = iter(orthogonalize([part for weights, group in hidden for part in self._nesterov(weights, group)]))
+        for weights, group in hidden:
+            torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+            torch._foreach_add_(weights, list(islice(updates, len(weights))), alpha=-group["lr"] * UPDATE_RMS)
         return loss
 
-    def _muon(self, weights: list[Tensor], gradients: list[Tensor], group: dict[str, Any]) -> None:
-        means = self._kept("exp_avg", weights)
+    def _nesterov(self, weights: list[Any], group: dict[str, Any]) -> Sequence[Tensor]:
+        means, gradients = self._kept("exp_avg", weights), [weight.grad for weight in weights]
         torch._foreach_lerp_(means, gradients, 1 - group["momentum"])
-        updates = orthogonalize(torch._foreach_lerp(gradients, means, group["momentum"]))
-        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-        torch._foreach_add_(weights, updates, alpha=-group["lr"] * UPDATE_RMS)
+        return torch._foreach_lerp(gradients, means, group["momentum"])
 
     def _adamw(self, weights: list[Tensor], gradients: list[Tensor], group: dict[str, Any]) -> None:
         means, squares, steps = (self._kept(name, weights) for name in ("exp_avg", "exp_avg_sq", "step"))
@@ -76,25 +80,43 @@ class Muon(torch.optim.Optimizer):
 
 def orthogonalize(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Each ``(outputs, inputs, ...)`` tensor with about equal singular values in each block, and an RMS near 1."""
-    alike = defaultdict(list)
-    for position, tensor in enumerate(tensors):
-        alike[math.gcd(len(tensor), BLOCK_ROWS), tensor.shape[1:].numel()].append(position)
+    members = [tensor.movedim(1, -1) for tensor in tensors]  # views, in channels-last layout
+    alike: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))  # by a block's rows and columns
+    for position, member in enumerate(members):
+        alike[math.gcd(len(member), BLOCK_ROWS)][member.shape[1:].numel()].append(position)
     results = list(tensors)
-    for (rows, columns), positions in alike.items():
-        members = [tensors[position].movedim(1, -1) for position in positions]  # a view, in channels-last layout
-        blocks = _newton_schulz(torch.cat([member.reshape(-1, rows, columns) for member in members]))
-        parts = blocks.flatten(0, 1).split([len(member) for member in members])
-        for position, member, part in zip(positions, members, parts, strict=True):
-            results[position] = part.view(member.shape).movedim(-1, 1)
+    for rows, by_width in alike.items():
+        stacks = [
+            torch.cat([members[position].reshape(-1, rows, columns) for position in positions])
+            for columns, positions in by_width.items()
+        ]
+        for positions, blocks in zip(by_width.values(), _newton_schulz(stacks), strict=True):
+            parts = blocks.flatten(0, 1).split([len(members[position]) for position in positions])
+            for position, part in zip(positions, parts, strict=True):
+                results[position] = part.view(members[position].shape).movedim(-1, 1)
     return results
 
 
-def _newton_schulz(blocks: Tensor) -> Tensor:
-    """Of ``(B, rows, columns)`` matrices. A few rounds bring all but the least singular values near one another."""
+def _newton_schulz(stacks: list[Tensor]) -> list[Tensor]:
+    """Of ``(B, rows, columns)`` matrices with equal rows. It brings all but the least singular values near each other.
+
+    A round multiplies X by a polynomial of its Gram matrix, so rounds can run on those alone, for all widths at once.
+    """
+    for restart, rounds in enumerate(ROUNDS):
+        gram = torch.cat([x @ x.mT for x in stacks])
+        if restart:
+            factors = _factor(gram, rounds)
+        else:  # X starts with a norm of 1
+            norms = gram.diagonal(dim1=1, dim2=2).sum(1).sqrt_().add_(1e-7).view(-1, 1, 1)
+            factors = _factor(gram / norms**2, rounds).div_(norms)
+        stacks = [factor @ x for factor, x in zip(factors.split([len(x) for x in stacks]), stacks, strict=True)]
+    torch._foreach_mul_(stacks, [max(x.shape[1:]) ** 0.5 for x in stacks])
+    return stacks
+
+
+def _factor(gram: Tensor, rounds: int) -> Tensor:
+    """What so many rounds multiply X by."""
     linear, cubic, quintic = NEWTON_SCHULZ
-    x = blocks.div_(torch.linalg.matrix_norm(blocks, keepdim=True) + 1e-7)
-    x = x.bfloat16() if has_bfloat16(x.device) else x
-    for _ in range(ROUNDS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
-    return blocks.copy_(x).mul_(max(blocks.shape[1:]) ** 0.5)
+    factor = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
+    factor.diagonal(dim1=1, dim2=2).add_(linear)
+    return factor if rounds == 1 else _factor(factor @ gram @ factor, rounds - 1) @ factor

@@ -6,16 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import GUIDED_ATSS, guided, tiny_model
 
-from guided_atss.engine import muon
 from guided_atss.engine.muon import Muon, orthogonalize
 from guided_atss.engine.solver import parameter_groups
-
-
-@pytest.fixture(autouse=True, scope="module")
-def full_precision():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(muon, "has_bfloat16", lambda device: False)
-        yield
 
 
 def by_svd(tensor, rows):
@@ -42,13 +34,34 @@ def test_each_tensor_is_orthogonalized_as_if_alone(shapes, seed, channels_last):
     torch.testing.assert_close(orthogonalize(tensors), expected, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("bfloat16", [False, True])
-def test_weak_directions_are_raised_and_a_zero_gradient_stays_zero(monkeypatch, bfloat16):
-    monkeypatch.setattr(muon, "has_bfloat16", lambda device: bfloat16)
+def test_weak_directions_are_raised_and_a_zero_gradient_stays_zero():
     torch.manual_seed(0)
     update, nothing = orthogonalize([torch.randn(16, 100) * torch.logspace(0, -1.5, 16)[:, None], torch.zeros(16, 100)])
     values = torch.linalg.svdvals(update) / 100**0.5
     assert 0.6 < values.min() < values.max() < 1.3 and not nothing.any()
+
+
+@given(st.integers(1, 4), st.integers(0, 99))
+def test_rounding_as_coarse_as_tf32_does_not_blow_up_a_gradient_of_low_rank(rank, seed):
+    torch.manual_seed(seed)
+    gradient = torch.randn(64, rank) @ torch.randn(rank, 100)
+    (update,) = orthogonalize([(gradient / gradient.norm()).half()])  # float16 has TF32's 10 bits
+    assert 0.6 < torch.linalg.matrix_norm(update.float(), 2) / 100**0.5 < 1.3
+
+
+def test_each_group_has_its_own_learning_rate_and_momentum():
+    torch.manual_seed(0)
+    together = [torch.randn(16, 20), torch.randn(16, 20), torch.randn(16, 30)]
+    alone = [weight.clone() for weight in together]
+    options = [dict(hidden=True, lr=0.1 * number, momentum=0.3 * number) for number in (1, 2, 3)]
+    optimizers = [Muon([{"params": [weight], **own} for weight, own in zip(together, options, strict=True)])]
+    optimizers += [Muon([{"params": [weight], **own}]) for weight, own in zip(alone, options, strict=True)]
+    for _ in range(3):
+        for weight, twin in zip(together, alone, strict=True):
+            weight.grad = twin.grad = torch.randn_like(weight)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(together, alone)
 
 
 def test_steps_equal_pytorchs_muon_and_adamw():
