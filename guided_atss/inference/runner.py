@@ -24,7 +24,7 @@ from ..data.mapper import Mapper
 from ..evaluation.detections import Detections
 from ..modeling import GuidedAnchoring
 from ..modeling.meta_arch.base import DetectorBase, group_by_padded_size
-from ..modeling.thresholds import can_apply_early, early_threshold, place_of_threshold
+from ..modeling.thresholds import can_apply_early, early_threshold, final_selector, place_of_threshold
 from ..runtime.acceleration import accelerate, choose_fast_paths, fuse_for_inference, use_cpu_convolutions
 from ..runtime.cuda_graphs import retried_without_graphs
 from ..runtime.device import Runtime, explaining_out_of_memory
@@ -58,7 +58,11 @@ class InferenceRunner(Runner):
         return [self.spec.model, *super().settings, self.spec.test_proposals]
 
     def may_drop_below(self, min_score: float) -> None:
-        if self.runtime.device.type == "cpu" and can_apply_early(self.model):  # a GPU's work has fixed shapes
+        if self.runtime.device.type != "cpu":  # a GPU's work has fixed shapes
+            return
+        if selector := final_selector(self.model):
+            selector.min_score = early_threshold(0.0, min_score)
+        if can_apply_early(self.model):
             setattr(*place_of_threshold(self.model), early_threshold(self._own_threshold, min_score))
 
     @cached_property

@@ -20,6 +20,12 @@ def place_of_threshold(model: Any) -> tuple[Any, str]:
     return heads.box_predictor[-1] if isinstance(heads, CascadeROIHeads) else heads.box_predictor, "test_score_thresh"
 
 
+def final_selector(model: nn.Module) -> Selector | None:
+    """The selector whose results are the model's own, if it is known to obey ``min_score``."""
+    is_known = type(model) is OneStageDetector and type(model.selector) is Selector
+    return model.selector if is_known else None
+
+
 def can_apply_early(model: nn.Module) -> bool:
     """Whether candidates below a score are known to change no detection above it. With box voting they do."""
     if type(model) not in (OneStageDetector, TwoStageDetector):

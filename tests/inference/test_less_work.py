@@ -34,6 +34,7 @@ def load(path, **options):
     [
         [ATSS],
         [ATSS, "model.selector.vote_threshold=0.1"],
+        [ATSS, "model.selector.vote_threshold=0.1", "model.selector.max_detections=4"],
         [guided("retinanet")],
         [guided("ga_cascade_rcnn")],
         [guided("rpn")],
@@ -47,6 +48,18 @@ def test_a_threshold_gives_what_filtering_afterwards_does(config, tmp_path, monk
     for threshold in everything[0]["score"], everything[len(everything) // 2]["score"], 0:
         predictor.threshold = threshold
         assert predictor(BGR).rows() == [row for row in everything if row["score"] >= threshold] != []
+
+
+def test_only_boxes_that_can_reach_the_threshold_are_refined(tmp_path):
+    everywhere = "model.selector.score_threshold=0.0", "model.guide.location.threshold=0.0"
+    predictor, refined = load(save(tmp_path, "quick/default", *everywhere)), []
+    predictor.detector.model.refiner.register_forward_hook(lambda *call: refined.append(call[2].deltas.shape[1]))
+    everything = predictor(BGR).detections
+    predictor.threshold = everything.scores[:2].mean().item()
+    found = predictor(BGR).detections
+    torch.testing.assert_close(found.pred_boxes.tensor, everything.pred_boxes.tensor[:1])
+    torch.testing.assert_close(found.scores, everything.scores[:1])
+    assert refined[1] < refined[0]
 
 
 def test_a_level_with_no_candidate_skips_its_box_tower(tmp_path):

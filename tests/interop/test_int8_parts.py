@@ -101,6 +101,22 @@ def test_an_output_layer_stays_in_float_though_a_scale_is_folded_into_it():
     assert graph.producers[graph.producers["y"].input[0]].op_type == "Conv"
 
 
+@pytest.mark.parametrize("inputs, outputs, in_int8", [(576, 64, False), (576, 128, True), (64, 64, True)])
+def test_a_product_with_many_inputs_and_few_outputs_stays_in_float(inputs, outputs, in_int8):
+    rng = np.random.default_rng(0)
+    model = model_of(
+        f"""g (float[1, 5, {inputs}] images) => (float[1, 5, {outputs}] y) {{
+            x = Relu(images)
+            hidden = MatMul(x, first)
+            y = MatMul(hidden, second)
+        }}""",
+        first=np.eye(inputs, dtype=np.float32),
+        second=rng.normal(size=(inputs, outputs)).astype(np.float32),
+    )
+    graph = Graph(to_int8(model, rng.normal(size=(4, 1, 5, inputs)).astype(np.float32), []).graph)
+    assert (graph.producers["y"].input[1] not in graph.constants) == in_int8
+
+
 def record_compilations(monkeypatch):
     """Whether each graph that OpenVINO compiles from now on has a static shape."""
     core, static = openvino_core(), []

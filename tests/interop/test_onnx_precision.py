@@ -81,7 +81,9 @@ def test_int8_is_scored_refused_or_written_and_cannot_saturate(folder, capsys):
     ]
     attention, layers = ([n for n in layers if (restored[n.input[1]] in graph.constants) == k] for k in (False, True))
     assert len(attention) == 2 and {node.op_type for node in layers} == {"Conv", "Gemm", "MatMul"}
-    assert all(np.ptp(graph.value(node.input[1])) == 0 for node in graph.layers())  # only the means of norms
+    in_float = [graph.value(node.input[1]) for node in graph.layers()]  # the means of norms have equal weights
+    narrow = {(16, 144), (16, 720), (64, 192)}  # the adaption, the refiner and the end of this small ViT's MLP
+    assert {tuple(sorted(weight.shape)) for weight in in_float if np.ptp(weight)} == narrow
     assert all(abs(graph.value(restored[node.input[1]])).max() == 64 for node in layers)
     first, second = (node.output[0] for node in layers if "bbox_pred" in node.input[1])
     assert "QuantizeLinear" not in {node.op_type for node in graph.consumers[first] + graph.consumers[second]}

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from ...modeling import OneStageDetector, TwoStageDetector, ViT
 from ...modeling.roles import layer_prefixes
 from ...modeling.structures import Detections
-from ...modeling.thresholds import KNOWN_HEADS, can_apply_early, early_threshold, place_of_threshold
+from ...modeling.thresholds import KNOWN_HEADS, can_apply_early, early_threshold, final_selector, place_of_threshold
 from ...ops.boxes import clip, nonempty
 from ...ops.nms import DROPPED, nms
 from ...ops.pyramid import take
@@ -81,20 +81,24 @@ class TensorDetector(nn.Module):
         return mean[::-1] if self.model.input_format == "BGR" else mean
 
     @contextmanager
-    def asking(self, threshold: float | Tensor) -> Iterator[None]:
-        """For a while, the model asks this score instead."""
-        before = self.threshold
+    def asking(self, threshold: float | Tensor, min_score: Tensor | None = None) -> Iterator[None]:
+        """For a while, the model asks this score instead, and may leave out results below ``min_score``."""
+        before, selector = self.threshold, None if self.fixed_size else final_selector(self.model)
         setattr(*place_of_threshold(self.model), threshold)
+        if selector:
+            selector.min_score = min_score
         try:
             yield
         finally:
             setattr(*place_of_threshold(self.model), before)
+            if selector:
+                selector.min_score = None
 
     def forward(self, images: Tensor, threshold: Tensor, min_score: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         count, height, width, _ = images.shape
         sizes = torch.stack([torch.full((count,), side, dtype=torch.int64) for side in (height, width)], 1)
         features = self.model.maps_of(self._normalized(images))
-        with self.asking(threshold):
+        with self.asking(threshold, min_score):
             found = self._first_detections(features, sizes)
             boxes, scores, classes, _, valid = found
             if self.heads is not None:

@@ -37,6 +37,7 @@ from .nodes import LAYERS, Graph, attribute, quiet
 SMOOTHING = 0.5  # the share of a channel's spread that moves from a layer's input into its weights
 DAMPING = 0.02  # of the mean square of a layer's inputs
 TAP_CORRELATION = 0.8  # assumed between the inputs of a grouped convolution's filter
+NARROW_OUTPUTS = 128
 BETWEEN_CONVOLUTIONS = "Add", "MaxPool", "Relu", "Resize"
 
 
@@ -107,9 +108,15 @@ def _is_depthwise(graph: Graph, conv: NodeProto) -> bool:
     return weight is not None and weight.dims[0] == attribute(conv, "group", 1) > 1 == weight.dims[1]
 
 
+def _is_narrow(graph: Graph, layer: NodeProto) -> bool:
+    """A matrix product with so few outputs that rounding its many inputs takes longer than int8 saves."""
+    outputs, inputs, _ = as_filters(graph, layer).shape
+    return layer.op_type != "Conv" and outputs < NARROW_OUTPUTS and inputs >= NARROW_OUTPUTS
+
+
 def _quantizable(graph: Graph, ends: Collection[str]) -> list[NodeProto]:
     """The layers, and what joins convolutions, so that maps stay in bytes from one to the next."""
-    nodes = list(graph.layers())
+    nodes = [layer for layer in graph.layers() if not _is_narrow(graph, layer)]
     image = graph.producers[nodes[0].input[0]]
     if image.op_type == "Transpose" and len(graph.consumers[image.output[0]]) == 1:  # bytes are quicker to reorder
         nodes.append(image)

@@ -29,6 +29,7 @@ class Selector:
     """
 
     fixed_shapes = False  # set where no shape may depend on the pixels, even on a CPU
+    min_score: float | Tensor | None = None  # set where no lower score is wanted. Such candidates still vote.
 
     def __init__(
         self,
@@ -77,11 +78,13 @@ class Selector:
 
         groups = classes if self.nms_within == "class" else chosen.strides.long()
         found = Detections(boxes, scores, classes, logits, live)
+        # No later step raises a score, and a box suppresses only lower ones.
+        wanted = found if self.min_score is None else found._replace(valid=live & (scores >= self.min_score))
         if self.vote_threshold is None and refine is None:
-            return self._suppressed(found, groups, self.max_detections)[0]
+            return self._suppressed(wanted, groups, self.max_detections)[0]
 
         # Spare boxes replace those that the second NMS drops, so that a crowded image still reaches the limit.
-        best, places = self._suppressed(found, groups, self.max_detections * 3 // 2)
+        best, places = self._suppressed(wanted, groups, self.max_detections * 3 // 2)
         best, places = self._without_padding(best, places)
         best_groups = take(groups, places)
         if self.vote_threshold is not None:
