@@ -13,10 +13,11 @@ from pathlib import Path
 import torch
 from detectron2.engine.hooks import CallbackHook
 
-from guided_atss import Trainer, load_config
+from guided_atss import Predictor, Trainer, load_config
 from guided_atss.data.scenes import write_scenes
 
 CONFIG = "atss/atss_R_50_FPN_1x"
+RPN = "guided_anchoring/ga_rpn_R_50_FPN_1x"
 SIZES = [(640, 480), (640, 427), (480, 640), (500, 375)]
 CONTENDERS = Path(__file__).parent / "contenders"
 
@@ -74,6 +75,20 @@ def share_of_step_rate(overrides: list[str], steps: int) -> float:
     return (clock() - started) / (marks[1] - marks[0])
 
 
+def print_api_times(checkpoint: Path, photos: Path) -> None:
+    predictor, files = Predictor(checkpoint), sorted(photos.iterdir())
+    calls = {
+        "one by one": lambda: list(map(predictor, files)),
+        "batch": lambda: predictor.batch(files),
+        "stream": lambda: list(predictor.stream(photos)),
+    }
+    calls["batch"]()  # warms up every shape
+    for name, call in calls.items():
+        started = time.perf_counter()
+        call()
+        print(f"| Predictor, {name} | {time.perf_counter() - started:.2f} | |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--peer", metavar="PYTHON", help="the Python that has MMDetection (tools/peer_env.sh)")
@@ -95,12 +110,22 @@ def main() -> None:
             "train": ["train", CONFIG, "--output", folder / "run", "--epochs", 1, *recipe, "train.eval_period=0"],
             "eval": ["eval", checkpoint, "--data", data],
             "predict": ["predict", checkpoint, data / "val", "--output", folder / "seen"],
+            "label": ["label", checkpoint, data / "val", "--output", folder / "labels", "--format", "coco"],
+            "export": ["export", checkpoint, folder / "float.onnx"],
+            "export --int8": ["export", checkpoint, folder / "int8.onnx", "--int8", "--data", data, "--max-loss", 100],
+            "predict, int8": ["predict", folder / "int8.onnx", data / "val", "--output", folder / "seen8"],
+            "train, one step of GA-RPN": ["train", RPN, "--output", folder / "rpn", *recipe, "train.max_iter=1"],
+            "proposals": ["proposals", folder / "rpn/model_final.pth", "--data", data, "--output", folder / "boxes"],
         }
+        if args.peer:
+            paths = [folder / "peer/epoch_1.pth", "--output", folder / "imported.pth"]
+            commands["import-mmdet"] = ["import-mmdet", *paths, "--config", CONFIG]
         print("| Command | guided_atss, s | MMDetection, s |\n| --- | ---: | ---: |")
         for name, command in commands.items():
             peer = [args.peer, CONTENDERS / "mmdetection_commands.py", name, folder, args.size, max_size, args.batch]
             compared = args.peer and name in ("train", "eval", "predict")
             print(f"| {name} | {seconds(*ours, *command)} | {seconds(*peer) if compared else ''} |", flush=True)
+        print_api_times(checkpoint, data / "val")
         share = share_of_step_rate([*recipe, f"train.output_dir={folder / 'loop'}"], args.images // args.batch // 2)
         print(f"\nThe training loop runs at {share:.0%} of the step-only rate.")
 

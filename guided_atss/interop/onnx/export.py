@@ -11,6 +11,7 @@ from ...checkpoint.spec import ModelSpec
 from ...inference.engines import INPUT, OUTPUTS
 from ...inference.onnx_file import metadata_of
 from ...utils.errors import UserError, first_line
+from ...utils.frames import call_with_room
 from ...utils.outputs import sealed
 from .cleaning import cleaned
 from .graph import TensorDetector
@@ -24,7 +25,7 @@ _TRACED_SHAPE = (2, 300, 420, 3)  # no axis of any level has length 1, which tra
 
 
 def to_onnx(detector: TensorDetector, spec: ModelSpec) -> onnx.ModelProto:
-    model, fixed = cleaned(_traced(detector)), detector.fixed_size
+    model, fixed = cleaned(call_with_room(lambda: _traced(detector))), detector.fixed_size
     del model.graph.input[1:]
     for name in LIMITS:
         model.graph.initializer.add(name=name)
