@@ -7,6 +7,7 @@ A config gets random weights. YOLO11n is timed if Ultralytics is installed; it n
 
 import argparse
 import importlib.util
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -22,26 +23,25 @@ from guided_atss.checkpoint.spec import ModelSpec
 from guided_atss.config.settings import DataSettings
 from guided_atss.data.images import read_image
 from guided_atss.data.inputs import resize
-from guided_atss.runtime.acceleration import fuse_for_inference, use_cpu_convolutions
+from guided_atss.inference.runner import load_runner
+from guided_atss.runtime.acceleration import fuse_for_inference
 from guided_atss.runtime.device import Runtime, has_bfloat16
 from guided_atss.utils.allocator import keep_freed_memory
 
 CLASSES = 11
-ROUNDS = 9
+ROUNDS = 25
 
 
-def ours(name: str, image: Tensor, precision: str) -> Callable[[], object]:
+def ours(name: str, image: Tensor, precision: str, threshold: float) -> Callable[[], object]:
     if name.endswith(".pth"):
         checkpoint = Checkpoint.load(Path(name))
-        model = checkpoint.spec.build()
-        model.load_state_dict(checkpoint.weights)
     else:
         numbers = list(range(CLASSES))
-        model = ModelSpec.of(load_config(name).model, DataSettings(), list(map(str, numbers)), numbers).build()
-    runtime = Runtime.place(model.eval(), "cpu", precision)
-    fuse_for_inference(model, runtime.dtype)
-    use_cpu_convolutions(model, runtime)
-    return partial(run, model, runtime, [{"image": image}])
+        spec = ModelSpec.of(load_config(name).model, DataSettings(), list(map(str, numbers)), numbers)
+        checkpoint = Checkpoint(spec, spec.build().state_dict())
+    runner = load_runner(checkpoint, "cpu", precision)
+    runner.may_drop_below(threshold)
+    return partial(runner, [{"image": image}])
 
 
 def yolo11n(image: Tensor, precision: str) -> Callable[[], object]:
@@ -63,11 +63,15 @@ def main() -> None:
     parser.add_argument("photo")
     parser.add_argument("models", nargs="+")
     parser.add_argument("--size", type=int, nargs=2, default=[448, 608], help="multiples of 32")
+    parser.add_argument("--threshold", type=float, nargs="+", default=[0.0], help="on our scores; predict has 0.3")
     args = parser.parse_args()
     keep_freed_memory()  # as the commands do
     image = resize(torch.tensor(read_image(args.photo)).permute(2, 0, 1), tuple(args.size))
     for precision in ["float32", "bfloat16"] if has_bfloat16(torch.device("cpu")) else ["float32"]:
-        contenders = {name: ours(name, image, precision) for name in args.models}
+        contenders = {
+            f"{name}, threshold {threshold:g}": ours(name, image, precision, threshold)
+            for name, threshold in itertools.product(args.models, args.threshold)
+        }
         if importlib.util.find_spec("ultralytics"):
             contenders["YOLO11n"] = yolo11n(image, precision)
         seconds: dict[str, list[float]] = {name: [] for name in contenders}
