@@ -112,8 +112,7 @@ def main() -> None:
             "predict": ["predict", checkpoint, data / "val", "--output", folder / "seen"],
             "label": ["label", checkpoint, data / "val", "--output", folder / "labels", "--format", "coco"],
             "export": ["export", checkpoint, folder / "float.onnx"],
-            "export --int8": ["export", checkpoint, folder / "int8.onnx", "--int8", "--data", data, "--max-loss", 100],
-            "predict, int8": ["predict", folder / "int8.onnx", data / "val", "--output", folder / "seen8"],
+            "predict, ONNX": ["predict", folder / "float.onnx", data / "val", "--output", folder / "seen_by_onnx"],
             "train, one step of GA-RPN": ["train", RPN, "--output", folder / "rpn", *recipe, "train.max_iter=1"],
             "proposals": ["proposals", folder / "rpn/model_final.pth", "--data", data, "--output", folder / "boxes"],
         }

@@ -5,12 +5,12 @@ import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from detectron2.evaluation import DatasetEvaluator, inference_context
+from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
 
 from ..evaluation.coco import Evaluator
 from ..inference.options import with_options
-from ..inference.runner import InferenceRunner
+from ..inference.runner import InferenceRunner, evaluating
 from ..utils.errors import UserError
 from .loaders import ValidationLoader, require_channel_order
 
@@ -32,7 +32,7 @@ def run_evaluator(runner: InferenceRunner, loader: Iterable, evaluator: DatasetE
         for record, output in with_options(runner).outputs(loader.catalog_share):
             evaluator.process([record], [output])
     else:
-        with inference_context(runner.model):
+        with evaluating(runner.model):
             for inputs in loader:
                 evaluator.process(inputs, runner(inputs, guidance=isinstance(evaluator, Evaluator)))
     return comm.all_gather(evaluator.evaluate() or {})[0]

@@ -2,14 +2,13 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from detectron2.evaluation import inference_context
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 from torch import nn
@@ -34,6 +33,17 @@ from .streaming import MAX_BATCH
 
 BATCH_PIXELS = {"cpu": 600_000, "cuda": 9_000_000}  # a CPU gains nothing from batches that outgrow its cache
 _ONE_AT_A_TIME = threading.RLock()  # a CUDA graph has one set of inputs and outputs, whichever thread calls
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Detectron2's ``inference_context`` does not restore the mode after an error, or in a generator left early."""
+    was_training = model.training
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(was_training)
 
 
 @dataclass
@@ -74,7 +84,7 @@ class InferenceRunner(Runner):
 
     def detect(self, inputs: Sequence[Input], guidance: bool = False) -> list[Detections]:
         outputs: dict[int, dict[str, Any]] = {}
-        with inference_context(self.model) if self.model.training else nullcontext():
+        with evaluating(self.model) if self.model.training else nullcontext():
             for batch in self.batches([item["input_size"] for item in inputs]):
                 placed = to_device([inputs[position] for position in batch], self.runtime.device)
                 if self.proposer is not None:
@@ -118,7 +128,7 @@ class InferenceRunner(Runner):
         sizes = [preprocessor.input_size(record["height"], record["width"]) for record in records]
         batches = [[records[position] for position in batch] for batch in self.batches(sizes)]
         mapper = Mapper(preprocessor, max_proposals=self.spec.test_proposals)
-        with inference_context(self.model), progress_bar(comm.is_main_process()) as bar:
+        with evaluating(self.model), progress_bar(comm.is_main_process()) as bar:
             task = bar.add_task("Detecting", total=len(records))
             for batch, inputs in zip(batches, read_batches(batches, mapper, self.runtime.device), strict=True):
                 yield from zip(batch, self(inputs, guidance), strict=True)
@@ -129,7 +139,7 @@ class InferenceRunner(Runner):
         batches = [records[start : start + batch_size] for start in range(0, len(records), batch_size)]
         device, totals = self.runtime.device, []
         forked = torch.random.fork_rng([device] if device.type == "cuda" else [])
-        with inference_context(self.model), forked, EventStorage(), torch.no_grad(), self.runtime.scope():
+        with evaluating(self.model), forked, EventStorage(), torch.no_grad(), self.runtime.scope():
             for module in self.model.modules():
                 module.training = not isinstance(module, nn.modules.batchnorm._BatchNorm)
             torch.manual_seed(0)

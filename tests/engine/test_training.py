@@ -312,3 +312,13 @@ def test_a_checkpoint_gets_only_cpu_tensors():
         "optimizer": {0: {"momentum": "moved"}},
         "list": [("moved",)],
     }
+
+
+def test_the_model_can_train_again_after_scoring_that_fails_or_is_left_early(trainer):
+    made = trainer()
+    next(made.detector.outputs(made.data.val))
+    assert made.model.training
+    missing = [made.data.val[0] | {"file_name": "missing.jpg"}]
+    with pytest.raises(UserError, match=r"missing\.jpg"):
+        list(made.detector.outputs(missing))
+    assert made.model.training
