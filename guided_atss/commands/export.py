@@ -89,12 +89,15 @@ def divided_data(checkpoint: Checkpoint, settings: DataSettings) -> TrainingData
 def _in_int8(
     model: "onnx.ModelProto", detector: TensorDetector, data: TrainingData, max_loss: float
 ) -> "onnx.ModelProto":
+    from ..interop.onnx.export import set_limits
     from ..interop.onnx.int8 import to_int8
 
     in_float = OnnxRunner(OnnxFile.of(model.SerializeToString(), "The float model"))
     with console.status("Calibrating"):
         images = calibration_inputs(in_float, spread(data.train, CALIBRATION_IMAGES))
+        set_limits(model, detector.threshold, 0.0)  # a refiner would see only the boxes that reach --threshold
         model = to_int8(model, images, detector.output_layers, detector.has_vit)
+        set_limits(model, detector.early_threshold, detector.min_score)
     in_int8 = OnnxRunner(OnnxFile.of(model.SerializeToString(), "The int8 model"))
 
     runtimes = " and ".join(dict.fromkeys(RUNTIMES[runner.runtime] for runner in (in_float, in_int8)))

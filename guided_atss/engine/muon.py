@@ -81,24 +81,25 @@ class Muon(torch.optim.Optimizer):
 def orthogonalize(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Each ``(outputs, inputs, ...)`` tensor with about equal singular values in each block, and an RMS near 1."""
     members = [tensor.movedim(1, -1) for tensor in tensors]  # views, in channels-last layout
-    alike: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))  # by a block's rows and columns
+    alike: dict[tuple, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))  # by a block's rows, then columns
     for position, member in enumerate(members):
-        alike[math.gcd(len(member), BLOCK_ROWS)][member.shape[1:].numel()].append(position)
+        alike[math.gcd(len(member), BLOCK_ROWS), member.device][member.shape[1:].numel()].append(position)
     results = list(tensors)
-    for rows, by_width in alike.items():
+    for (rows, _), by_width in alike.items():
         stacks = [
-            torch.cat([members[position].reshape(-1, rows, columns) for position in positions])
+            torch.cat([members[position].reshape(-1, rows, columns) for position in positions]).float()
             for columns, positions in by_width.items()
         ]
-        for positions, blocks in zip(by_width.values(), _newton_schulz(stacks), strict=True):
+        _newton_schulz(stacks)
+        for positions, blocks in zip(by_width.values(), stacks, strict=True):
             parts = blocks.flatten(0, 1).split([len(members[position]) for position in positions])
             for position, part in zip(positions, parts, strict=True):
                 results[position] = part.view(members[position].shape).movedim(-1, 1)
     return results
 
 
-def _newton_schulz(stacks: list[Tensor]) -> list[Tensor]:
-    """Of ``(B, rows, columns)`` matrices with equal rows. It brings all but the least singular values near each other.
+def _newton_schulz(stacks: list[Tensor]) -> None:
+    """In each ``(B, rows, columns)`` stack of equal rows, brings all but the least singular values near one another.
 
     A round multiplies X by a polynomial of its Gram matrix, so rounds can run on those alone, for all widths at once.
     """
@@ -109,9 +110,9 @@ def _newton_schulz(stacks: list[Tensor]) -> list[Tensor]:
         else:  # X starts with a norm of 1
             norms = gram.diagonal(dim1=1, dim2=2).sum(1).sqrt_().add_(1e-7).view(-1, 1, 1)
             factors = _factor(gram / norms**2, rounds).div_(norms)
-        stacks = [factor @ x for factor, x in zip(factors.split([len(x) for x in stacks]), stacks, strict=True)]
+        for position, factor in enumerate(factors.split([len(x) for x in stacks])):
+            stacks[position] = factor @ stacks[position]
     torch._foreach_mul_(stacks, [max(x.shape[1:]) ** 0.5 for x in stacks])
-    return stacks
 
 
 def _factor(gram: Tensor, rounds: int) -> Tensor:

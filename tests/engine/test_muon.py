@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import GUIDED_ATSS, guided, tiny_model
 
-from guided_atss.engine.muon import Muon, orthogonalize
+from guided_atss.engine.muon import Muon, _newton_schulz, orthogonalize
 from guided_atss.engine.solver import parameter_groups
 
 
@@ -45,8 +45,19 @@ def test_weak_directions_are_raised_and_a_zero_gradient_stays_zero():
 def test_rounding_as_coarse_as_tf32_does_not_blow_up_a_gradient_of_low_rank(rank, seed):
     torch.manual_seed(seed)
     gradient = torch.randn(64, rank) @ torch.randn(rank, 100)
-    (update,) = orthogonalize([(gradient / gradient.norm()).half()])  # float16 has TF32's 10 bits
-    assert 0.6 < torch.linalg.matrix_norm(update.float(), 2) / 100**0.5 < 1.3
+    _newton_schulz(stacks := [(gradient / gradient.norm()).half()[None]])  # float16 has TF32's 10 bits
+    assert 0.6 < torch.linalg.matrix_norm(stacks[0].float(), 2) / 100**0.5 < 1.3
+
+
+@pytest.mark.parametrize("scale", [1e-5, 20])
+def test_weights_of_any_precision_may_share_a_step(scale):
+    torch.manual_seed(0)
+    weights = [torch.zeros(16, 20, dtype=torch.float16), torch.zeros(16, 30, dtype=torch.float64)]
+    for weight in weights:
+        weight.grad = torch.randn_like(weight) * scale
+    Muon([{"params": [weight], "hidden": True} for weight in weights], lr=1, momentum=0).step()
+    for weight in weights:
+        torch.testing.assert_close(weight.float(), -0.2 * by_svd(weight.grad, 16), atol=2e-3, rtol=0)
 
 
 def test_each_group_has_its_own_learning_rate_and_momentum():

@@ -93,6 +93,18 @@ def test_int8_is_scored_refused_or_written_and_cannot_saturate(folder, capsys):
         assert json.loads(capsys.readouterr().out)["bbox"]["AP"] > 50
 
 
+@pytest.mark.extra
+def test_a_threshold_only_filters_an_int8_file(folder, scenes):
+    def exported(threshold):
+        options = "--int8", f"--data={folder}/data", "--max-loss=100", f"--threshold={threshold}"
+        main(["export", str(folder / "model.pth"), str(path := folder / "filtered.onnx"), *options])
+        return scores(path, scenes / "val/0001.jpg")
+
+    everything = exported(0)
+    threshold = everything[3:5].mean()
+    np.testing.assert_allclose(exported(threshold), everything[:4], rtol=1e-5)
+
+
 def test_fp16_stores_half_the_bytes(folder, scenes):
     main(["export", str(folder / "model.pth"), str(path := folder / "fp16.onnx"), "--fp16"])
     graph, photo = Graph(onnx.load(path).graph), scenes / "val/0001.jpg"

@@ -53,7 +53,7 @@ def _quantize_scoring(graph: Graph, product: NodeProto, queries: np.ndarray, key
     key = op("Mul", op("Sub", product.input[1], keys.mean(0)), (shared_reach / key_reach).swapaxes(-1, -2))
     limit = shared_reach.max()
     key = op("Clip", key, -limit, limit)
-    product.input[:] = _rounded(op, query, limit / 127, np.int8), _signed(op, key, limit / WEIGHT_LIMIT)
+    product.input[:] = _rounded(op, query, limit / 127, np.int8), _rounded(op, key, limit / WEIGHT_LIMIT, np.int8)
 
 
 def _quantize_mixing(graph: Graph, product: NodeProto, values: np.ndarray) -> None:
@@ -63,15 +63,10 @@ def _quantize_mixing(graph: Graph, product: NodeProto, values: np.ndarray) -> No
     mean, reach = op("ReduceMean", value, [-2]), floored((values[1] - values[0]) * VALUE_REACH)
     centred = op("Mul", op("Sub", value, mean), 1 / reach)
     # Two probabilities sum to one at most, so these values can have all 8 bits.
-    mixed = op("MatMul", _rounded(op, probabilities, 1 / 255, np.uint8), _signed(op, centred, 1 / 127))
+    mixed = op("MatMul", _rounded(op, probabilities, 1 / 255, np.uint8), _rounded(op, centred, 1 / 127, np.int8))
     graph.redirect(product.output[0], op("Add", op("Mul", mixed, reach), mean))
 
 
 def _rounded(op: Callable[..., str], tensor: str, step: float, kind: type) -> str:
     grid = np.float32(step), kind(0)
     return op("DequantizeLinear", op("QuantizeLinear", tensor, *grid), *grid)
-
-
-def _signed(op: Callable[..., str], tensor: str, step: float) -> str:
-    """Given a zero point on both nodes, ONNX Runtime would make it unsigned, and such a second factor is slower."""
-    return op("DequantizeLinear", op("QuantizeLinear", tensor, np.float32(step), np.int8(0)), np.float32(step))
