@@ -22,8 +22,9 @@ def place_of_threshold(model: Any) -> tuple[Any, str]:
 
 def final_selector(model: nn.Module) -> Selector | None:
     """The selector whose results are the model's own, if it is known to obey ``min_score``."""
-    is_known = type(model) is OneStageDetector and type(model.selector) is Selector
-    return model.selector if is_known else None
+    if type(model) is OneStageDetector and type(model.selector) is Selector:
+        return model.selector
+    return None
 
 
 def can_apply_early(model: nn.Module) -> bool:
