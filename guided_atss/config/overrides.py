@@ -39,9 +39,9 @@ def apply_overrides(cfg: DictConfig, overrides: Iterable[str]) -> None:
         if key == "backbone" and "train" in cfg:
             use_backbone(cfg, literal(text), with_weights=not is_overridden(overrides, "train.init_checkpoint"))
             continue
-        known = dict(_keys(cfg))
+        known = dict(_keys(cfg, towards=key))
         if key not in known and not override.startswith("+") and not key.endswith(FORMER_ARGUMENTS):
-            raise UserError(f"The config has no key '{key}'.{did_you_mean(key, known)}")
+            raise UserError(f"The config has no key '{key}'.{did_you_mean(key, dict(_keys(cfg)))}")
         parent, _, name = key.rpartition(".")
         if name in ("class_loss", "box_loss") and text.isidentifier():
             keep_loss_arguments(OmegaConf.select(cfg, parent), name)
@@ -105,8 +105,10 @@ def _parse(key: str, text: str, current: Any) -> Any:
     return value
 
 
-def _keys(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every key that may be set, with its present value or its default."""
+def _keys(node: Any, prefix: str = "", towards: str | None = None) -> Iterator[tuple[str, Any]]:
+    """Every key that may be set, with its present value or its default; or only those on the way to one key."""
+    if towards is not None and not towards.startswith(prefix):
+        return
     if isinstance(node, DictConfig) and "_target_" in node:
         yield from ((prefix + name, default) for name, default in argument_defaults(target_of(node)).items())
     names: Iterable[Any] = node if isinstance(node, DictConfig) else range(len(node))
@@ -114,4 +116,4 @@ def _keys(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         refers = OmegaConf.is_interpolation(node, name) or OmegaConf.is_missing(node, name)
         yield f"{prefix}{name!s}", None if refers else node[name]
         if not refers and OmegaConf.is_config(node[name]):
-            yield from _keys(node[name], f"{prefix}{name!s}.")
+            yield from _keys(node[name], f"{prefix}{name!s}.", towards)
