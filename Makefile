@@ -15,17 +15,23 @@ UNCOMMENT := s/^\#gpu//
 NO_CUDA_BUILD := { echo "There is an NVIDIA driver, but no CUDA build of PyTorch 2.10 and Detectron2 was installed." \
 	"It needs a driver for CUDA 12 or later. To use the CPU, run: CONDA_OVERRIDE_CUDA= make env" >&2; exit 1; }
 
-.PHONY: demo test test-all test-lowest env
+.PHONY: demo lint pytest test test-all test-lowest env
 
 demo: env
 	$(BIN)/guided-atss demo
 
 MARKS := not extra
 test: env .conda/.triton
+	$(MAKE) --jobs 2 --keep-going lint pytest MARKS="$(MARKS)"
+
+lint: env
 	$(BIN)/ruff check $(NOT_OURS) .
 	$(BIN)/ruff format --check $(NOT_OURS) .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 SYMPY_CACHE_SIZE=none $(BIN)/pytest -n 2 --dist worksteal -m "$(MARKS)"
+
+# With no stored bytecode, each of the tests' child processes would compile the package again.
+pytest: env .conda/.triton
+	OMP_NUM_THREADS=1 SYMPY_CACHE_SIZE=none PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal -m "$(MARKS)"
 
 test-all: MARKS :=
 test-all: test

@@ -45,7 +45,11 @@ def whole_route(run_train_net, name, folder, scenes, *overrides, predict=()):
 
 @pytest.mark.parametrize(
     ("name", "task"),
-    [(guided("ga_retinanet"), "bbox"), (guided("ga_mask_rcnn"), "segm"), (guided("ga_cascade_rcnn"), "bbox")],
+    [
+        (guided("ga_retinanet"), "bbox"),
+        (guided("ga_mask_rcnn"), "segm"),
+        pytest.param(guided("ga_cascade_rcnn"), "bbox", marks=pytest.mark.extra),
+    ],
 )
 def test_a_detector(run_train_net, scenes, tmp_path, name, task):
     overrides = ["model.selector.score_threshold=0.0"] * ("retinanet" in name)

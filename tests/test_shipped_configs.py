@@ -34,7 +34,10 @@ def cases():
             found.setdefault(
                 (path, (*row.get("overrides", ()), *row.get("rescore", ()))), f"{study.stem}/{row['name']}"
             )
-    return [pytest.param(*case, id=name) for case, name in found.items()]
+    return [
+        pytest.param(path, overrides, id=name, marks=pytest.mark.extra if overrides or "R_101" in name else ())
+        for (path, overrides), name in found.items()
+    ]
 
 
 def describe(cfg):

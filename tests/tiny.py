@@ -1,5 +1,8 @@
 """Shrunken configs and random batches, for tests that need a whole model."""
 
+import copy
+import functools
+
 import torch
 from detectron2.structures import Boxes, Instances
 
@@ -7,7 +10,9 @@ from guided_atss import load_config
 from guided_atss.checkpoint.spec import ModelSpec
 from guided_atss.config.overrides import apply_overrides
 from guided_atss.config.settings import DataSettings
+from guided_atss.config.shipped import shipped_configs
 
+SHIPPED = set(shipped_configs())
 ATSS = "atss/atss_R_50_FPN_1x"
 GUIDED_ATSS = "guided_atss/guided_atss_R_50_FPN_1x"
 CLASSES = ["ellipse", "rectangle", "triangle"]
@@ -17,6 +22,18 @@ def guided(name):
     return f"guided_anchoring/{name}_R_50_FPN_1x"
 
 
+def once_for_shipped(make):
+    """Loading a config takes longer than most tests do. Each call gets a copy of the result."""
+    cached = functools.cache(make)
+
+    @functools.wraps(make)
+    def wrapper(name=ATSS, *overrides):
+        return copy.deepcopy(cached(name, *overrides)) if name in SHIPPED else make(name, *overrides)
+
+    return wrapper
+
+
+@once_for_shipped
 def shrinking(name):
     """The overrides that make a config train in a blink and download nothing."""
     model = load_config(name).model
@@ -48,7 +65,8 @@ def tiny_config(name=ATSS, *overrides):
     return cfg
 
 
-def tiny_spec(name=ATSS, *overrides):
+@once_for_shipped
+def tiny_spec(name, *overrides):
     cfg = tiny_config(name, *overrides)
     data = DataSettings(size=64, max_size=96, augmentations=list(cfg.data.augmentations))
     return ModelSpec.of(cfg.model, data, CLASSES, [1, 2, 3])

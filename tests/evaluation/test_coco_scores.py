@@ -137,6 +137,7 @@ def score_on_rank(rank, folder, records, outputs):
     os._exit(0)  # Gloo's threads can abort an interpreter that shuts down straight after a collective
 
 
+@pytest.mark.extra
 def test_two_ranks_score_as_one(tmp_path):
     case = random_case(np.random.default_rng(0))
     torch.multiprocessing.spawn(score_on_rank, (tmp_path, *case), nprocs=2)

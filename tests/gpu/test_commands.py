@@ -12,6 +12,8 @@ from guided_atss.data.scenes import write_scenes
 
 FAMILIES = ["quick/default", ATSS, GUIDED_ATSS]
 FAMILIES += map(guided, ["ga_retinanet", "ga_rpn", "ga_faster_rcnn", "ga_fast_rcnn", "ga_mask_rcnn", "ga_cascade_rcnn"])
+ALWAYS = [("quick/default", "bfloat16"), ("quick/default", "float16"), (ATSS, "bfloat16")]
+ALWAYS += [(guided("ga_mask_rcnn"), "bfloat16")]
 
 
 @pytest.fixture(scope="module")
@@ -23,8 +25,11 @@ def root(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("name", "precision"),
-    [(name, "bfloat16") for name in FAMILIES]
-    + [pytest.param(name, "float16", marks=() if name == "quick/default" else pytest.mark.extra) for name in FAMILIES],
+    [
+        pytest.param(name, precision, marks=() if (name, precision) in ALWAYS else pytest.mark.extra)
+        for precision in ("bfloat16", "float16")
+        for name in FAMILIES
+    ],
 )
 def test_train_resume_eval_and_predict(name, precision, root, trusted, request, capsys, monkeypatch):
     def command(*arguments):

@@ -56,7 +56,12 @@ def assert_plain_results(model, results, **options):
 
 
 @pytest.mark.parametrize(
-    ("name", "norm"), [(ATSS, "BN"), (guided("ga_retinanet"), "fixed_stats"), (guided("ga_faster_rcnn"), "fixed_stats")]
+    ("name", "norm"),
+    [
+        (ATSS, "BN"),
+        pytest.param(guided("ga_retinanet"), "fixed_stats", marks=pytest.mark.extra),
+        (guided("ga_faster_rcnn"), "fixed_stats"),
+    ],
 )
 def test_graphs_train_as_the_plain_model_does_with_two_sizes_and_accumulation(name, norm, warned):
     overrides = [f"model.backbone.bottom_up.norm={norm}"]

@@ -31,7 +31,7 @@ SHALLOW = "model.head.depth=1"  # tracing takes time for each layer
 
 
 def two_levels(stage="model"):
-    """And for each level. FCOS, RetinaNet and the R-CNN keep all of theirs."""
+    """And for each level. FCOS, RetinaNet and one R-CNN keep all of theirs."""
     return f"{stage}.in_features=[p3,p4]", f"{stage}.anchor_generator.strides=[8,16]"
 
 
@@ -46,6 +46,13 @@ MODELS = {
         "model.selector.vote_threshold=0.5",
     ),
     "ga_faster_rcnn": (guided("ga_faster_rcnn"),),
+    "ga_faster_rcnn_of_two_levels": (
+        guided("ga_faster_rcnn"),
+        "model.proposal_generator.in_features=[p3]",
+        "model.proposal_generator.anchor_generator.strides=[8]",
+        "model.roi_heads.box_in_features=[p2,p3]",
+        "model.roi_heads.box_pooler.scales=[0.25,0.125]",
+    ),
     "guided_atss": (
         "quick/default",
         *two_levels(),
@@ -83,7 +90,7 @@ def assert_same(ours, theirs):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=() if name in ("guided_atss", "ga_faster_rcnn") else pytest.mark.extra)
+        pytest.param(name, marks=() if name in ("guided_atss", "ga_faster_rcnn_of_two_levels") else pytest.mark.extra)
         for name in MODELS
     ],
 )
@@ -135,7 +142,9 @@ def test_a_squeeze_and_excitation_gate_runs_in_opencv():
     np.testing.assert_allclose(net.forward(), x * (x.mean((2, 3), keepdims=True) / 6 + 0.5).clip(0, 1), atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["fcos", "guided_atss", pytest.param("ga_faster_rcnn", marks=pytest.mark.extra)])
+@pytest.mark.parametrize(
+    "name", ["guided_atss", *(pytest.param(name, marks=pytest.mark.extra) for name in ("fcos", "ga_faster_rcnn"))]
+)
 def test_a_fixed_size_has_fixed_shapes_and_with_one_stage_runs_in_opencv(name, tmp_path, monkeypatch):
     monkeypatch.setattr(timm, "create_model", partial(timm.create_model, depth=1))
     one_stage = name != "ga_faster_rcnn"
