@@ -38,7 +38,7 @@ def use_light_guided_head(model):
     model.assigner.update(topk=15, match_every_object=True)
     model.criterion.class_loss = L(QualityFocalLoss)()
     model.refiner = L(BoxRefiner)(channels="${..head.channels}")
-    model.selector.vote_threshold = 0.5
+    model.selector.update(vote_threshold=0.5, vote_rescoring=True)
 
 
 def use_caffe_style(model, train):

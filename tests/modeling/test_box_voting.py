@@ -44,13 +44,23 @@ def test_boxes_that_voting_draws_together_become_one_and_free_a_place():
     assert select(rows, max_detections=2, vote_threshold=0.5).scores.tolist() == pytest.approx([0.8, 0.6])
 
 
+def test_rescoring_puts_a_box_that_others_support_before_a_lone_one():
+    rows = [([50, 0, 60, 10], 0, 0.85), ([0, 0, 10, 10], 0, 0.8), ([0, 0, 10, 10], 0, 0.4), ([0, 0, 10, 8], 0, 0.4)]
+    rows += [([50, 0, 60, 10], 1, 0.2)]  # another class gives no support
+    votes = 1 + 0.25 + 0.25 * 0.6  # half the score is a quarter of a vote, and an IoU of 0.8 is 0.6 of that
+    found = select(rows, vote_threshold=0.5, vote_rescoring=True)
+    assert found.scores.tolist() == pytest.approx([0.8 * (votes / (votes + 1)) ** 0.5, 0.85 / 2**0.5, 0.2 / 2**0.5])
+    torch.testing.assert_close(found.boxes[[1, 0, 2]], select(rows, vote_threshold=0.5).boxes)
+    torch.testing.assert_close(select(rows, vote_rescoring=True), select(rows))
+
+
 @given(st.integers(0, 999), st.sampled_from([0.05, 0.5, 0.999]))
 def test_leaving_out_the_padding_changes_nothing(seed, threshold):
     generator, sizes = torch.Generator().manual_seed(seed), torch.tensor([[100, 100]] * 2)
     corners = 30 * torch.rand(2, 40, 2, generator=generator)
     boxes, logits = torch.cat([corners, corners + 40], 2), torch.randn(2, 40, 2, generator=generator) - 1
     anchors, results = AnchorGenerator(strides=[8], scales=[8.0])([(1, 40)], sizes), []
-    selector = Selector(score_threshold=threshold, vote_threshold=0.5, max_detections=9)
+    selector = Selector(score_threshold=threshold, vote_threshold=0.5, vote_rescoring=True, max_detections=9)
     for selector.fixed_shapes in False, True:
         results.append(selector(Predictions(logits, boxes, None), anchors, AsGiven(), sizes).unpad())
     torch.testing.assert_close(*results)

@@ -26,6 +26,8 @@ class Selector:
         vote_threshold: a kept box becomes the mean of the candidates of its class or level (box voting). Each weighs
             its squared score times the amount by which its IoU with that box exceeds this. NMS then runs
             again, since voting draws boxes of one object together. None takes no vote.
+        vote_rescoring: after a vote, a box that few candidates support loses up to 29% of its score. If the weights sum
+            to v times the box's own, its score is multiplied by the square root of v / (v + 1).
     """
 
     fixed_shapes = False  # set where no shape may depend on the pixels, even on a CPU
@@ -41,6 +43,7 @@ class Selector:
         rank: str = "pairs",
         nms_within: str = "class",
         vote_threshold: float | None = None,
+        vote_rescoring: bool = False,
     ) -> None:
         if rank not in ("pairs", "anchors"):
             raise ValueError(f"rank must be 'pairs' or 'anchors', not {rank!r}")
@@ -51,6 +54,7 @@ class Selector:
         self.score_threshold, self.nms_threshold = score_threshold, nms_threshold
         self.candidates, self.max_detections = candidates or 10 * max_detections, max_detections
         self.rank, self.nms_within, self.vote_threshold = rank, nms_within, vote_threshold
+        self.vote_rescoring = vote_rescoring
 
     def __call__(
         self,
@@ -88,8 +92,9 @@ class Selector:
         best, places = self._without_padding(best, places)
         best_groups = take(groups, places)
         if self.vote_threshold is not None:
-            voted = _vote(best.boxes, best_groups, *self._without_padding(found, groups), self.vote_threshold)
-            best = best._replace(boxes=clip(voted, image_sizes))
+            voted, support = _vote(best, best_groups, *self._without_padding(found, groups), self.vote_threshold)
+            scores = best.scores * support if self.vote_rescoring else best.scores
+            best = best._replace(boxes=clip(voted, image_sizes), scores=scores)
         if refine is not None:
             step = refine(chosen.take(places)._replace(boxes=best.boxes))
             boxes, scores = clip(step.decode(), image_sizes), best.scores * step.iou_logits.sigmoid().sqrt()
@@ -128,16 +133,23 @@ def _used_places(valid: Tensor) -> Tensor:
     return places
 
 
-def _vote(kept: Tensor, kept_groups: Tensor, found: Detections, groups: Tensor, threshold: float) -> Tensor:
-    """The ``(N, D, 4)`` kept boxes as weighted means of the C candidates. A box with no voters stays as it is."""
+def _vote(
+    kept: Detections, kept_groups: Tensor, found: Detections, groups: Tensor, threshold: float
+) -> tuple[Tensor, Tensor]:
+    """The ``(N, D, 4)`` kept boxes as weighted means of the C candidates, and the factors of ``vote_rescoring``.
+
+    A box with no voters stays as it is.
+    """
     sides = [side.contiguous()[:, None] for side in found.boxes.unbind(2)]  # a CPU is twice as fast without strides
-    overlaps = iou_of_sides(kept[:, :, None].unbind(3), sides)  # (N, D, C)
+    overlaps = iou_of_sides(kept.boxes[:, :, None].unbind(3), sides)  # (N, D, C)
     strengths = (found.scores**2 * found.valid)[:, None]
     weights = (overlaps - threshold).clamp(min=0) * strengths * (kept_groups[..., None] == groups[:, None])
     total = weights.sum(2, keepdim=True)
     # Spelled out, because autocast would round a matrix product, and with it the boxes.
     sums = torch.stack([(weights * side).sum(2) for side in sides], 2)
-    return torch.where(total > 0, sums / total, kept)
+    own_weight = (1 - threshold) * kept.scores[..., None] ** 2
+    support = torch.where(total > 0, total / (total + own_weight), 0.5).sqrt()
+    return torch.where(total > 0, sums / total, kept.boxes), support[..., 0]
 
 
 def _top(values: Tensor, k: int) -> Tensor:
