@@ -19,7 +19,7 @@ class Selector:
     """Takes each level's best candidates, decodes them and suppresses duplicates. Its results are padded.
 
     Args:
-        score_threshold: a class probability must exceed this. Centerness or a refiner's IoU lowers the score later.
+        score_threshold: a class probability must exceed this. Centerness, a vote or a refiner lowers the score later.
         candidates: how many to take from each level; by default ten times ``max_detections``.
         rank: take the best anchor-class "pairs", or the best "anchors" with all their classes (GA-RetinaNet).
         nms_within: boxes suppress each other within a "class", or within a "level" (proposals).
