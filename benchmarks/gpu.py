@@ -118,6 +118,8 @@ def main() -> None:
 
     deadline, results = time.monotonic() + args.seconds, args.output / "results.jsonl"
     os.environ["PYTHONPATH"] = os.pathsep.join(map(str, [ROOT, ROOT / "tests", os.environ.get("PYTHONPATH", ROOT)]))
+    # A missing package would fail each of our tasks, and leave all the time to the peer's.
+    subprocess.run([sys.executable, "-c", "import guided_atss.engine.trainer"], check=True)
     args.output.mkdir(parents=True, exist_ok=True)
     earlier = map(json.loads, results.read_text().splitlines() if results.exists() else [])
     done = {row["task"] for row in earlier if "error" not in row}
