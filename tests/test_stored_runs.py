@@ -1,8 +1,7 @@
 """Run folders of checkpoint format 1 still predict alike, and resume from their own config.
 
 Each archive in ``stored/`` is a shrunken ``quick/`` config after 8 steps, written by a released version. Never
-regenerate one: add another. Keep the width at 8 or more: on an AVX2 CPU, PyTorch 2.10 corrupts its heap when it trains
-a narrower channels-last 1x1 convolution of stride 2.
+regenerate one: add another.
 """
 
 import json

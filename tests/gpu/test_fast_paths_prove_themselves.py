@@ -272,7 +272,6 @@ def test_running_out_of_memory_drops_the_graphs_and_repeats_the_step(where, warn
 
 
 def test_graphs_give_way_before_a_larger_size_that_fits_only_once(pretend, warned):
-    # Narrower, PyTorch 2.10's CPU kernel for a strided 1x1 convolution would corrupt the heap at this size.
     model = tiny_model(GUIDED_ATSS, *SHALLOW, "model.backbone.bottom_up.width=16")
     runtime = Runtime.place(model, "cuda", "float32")
     accelerate(model, runtime, (256, 384), ["graphs"])

@@ -111,7 +111,8 @@ def _convolution_add_relu(x, weight, shortcut, alpha, bias, stride, padding, dil
 
 def _convolution_backward(grad, x, weight, *rest):
     layout = _cudnn_layout(x, weight)
-    results = aten.convolution_backward(grad.float(), x.float(), weight.float(), *rest)
+    with torch.backends.mkldnn.flags(enabled=weight.shape[2:] != (1, 1)):  # see guided_atss/ops/narrow_conv.py
+        results = aten.convolution_backward(grad.float(), x.float(), weight.float(), *rest)
     results = [None if result is None else result.to(x.dtype) for result in results]
     return (
         *[None if result is None else result.contiguous(memory_format=layout) for result in results[:2]],

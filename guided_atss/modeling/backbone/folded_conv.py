@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...ops.deform_conv import deform_conv
+from ...ops.narrow_conv import is_narrow, safe_input
 from ..deformable import DeformConv2d
 
 
@@ -40,10 +41,10 @@ class FoldedConv2d(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         folded = self.next_weights()
-        if self.offset is None:
-            return F.conv2d(x, *folded, *self.geometry)
-        (stride, _), _, _, groups = self.geometry
-        return deform_conv(x, self.offset(x), *folded, stride, groups)
+        stride, _, _, groups = self.geometry
+        if self.offset is not None:
+            return deform_conv(x, self.offset(x), *folded, stride[0], groups)
+        return F.conv2d(safe_input(x, stride) if is_narrow(self.weight, stride) else x, *folded, *self.geometry)
 
     def next_weights(self) -> tuple[Tensor, Tensor]:
         folded, self.prefolded = self.prefolded or self.folded(), None

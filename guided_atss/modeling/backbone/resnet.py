@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from detectron2.layers import Conv2d
 from detectron2.modeling.backbone import resnet
-from torch import nn
+from torch import Tensor, nn
 
+from ...ops.narrow_conv import is_narrow, safe_input
 from ..deformable import DeformConv2d
 from .folded_conv import FixedStatsNorm, FoldedConv2d, fold_stage
 from .resnet_blocks import BasicBlock, BottleneckBlock, Stem
@@ -29,6 +30,10 @@ def _deformable(conv: Conv2d) -> DeformConv2d:
     deformable.weight = conv.weight
     nn.init.kaiming_uniform_(deformable.offset.weight, a=1)
     return deformable
+
+
+def _with_safe_input(conv: Conv2d, inputs: tuple[Tensor]) -> Tensor:
+    return safe_input(inputs[0], conv.stride)
 
 
 class ResNet(resnet.ResNet):
@@ -87,6 +92,8 @@ class ResNet(resnet.ResNet):
                 if norm == "frozen":
                     conv.norm.requires_grad_(False)
                 self.set_submodule(name, FoldedConv2d(conv))
+            elif isinstance(conv, Conv2d) and is_narrow(conv.weight, conv.stride):
+                conv.register_forward_pre_hook(_with_safe_input)
         for name in self.stage_names:
             self.get_submodule(name).register_forward_pre_hook(fold_stage)
 
