@@ -3,6 +3,7 @@
 import json
 import platform
 from dataclasses import asdict
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -60,6 +61,10 @@ def _advice(sees_gpu: bool) -> list[str]:
         advice += [f"The tests run on PyTorch {TESTED_TORCH}. If something fails, try that version."]
     if find_spec("cv2") is None:
         advice += ["Install opencv-python-headless, which Detectron2 needs for drawing."]
+    try:
+        import_module("guided_atss.engine.trainer")
+    except ImportError as error:
+        advice += [f"Training cannot start: {error}. Install guided_atss again, with its dependencies."]
     return advice
 
 
