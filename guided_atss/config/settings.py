@@ -40,6 +40,7 @@ class DataSettings:
     min_zoom: float = _within(1.0, 0.05, 1)  # training shrinks an image down to this
     max_zoom: float = _within(1.0, 1, 20)  # or enlarges it up to this, and crops it to its usual size
     color_jitter: float = _within(0.0, 0, 1)  # of brightness, contrast and saturation
+    mosaic: float = _within(0.0, 0, 1)  # the share of images that are made of crops of four, until late in the run
     flip_sided_classes: bool = False  # flip even where a class, such as turn_left, has a side in its name
     keep_empty: bool = True  # train on images with no objects too
     ignore_crowds: bool = False  # no background loss inside crowd boxes

@@ -15,7 +15,7 @@ REPLACED = {
     "train": (
         *("batch_size", "workers", "augmentations", "min_zoom", "max_zoom", "color_jitter", "flip_sided_classes"),
         *("keep_empty", "ignore_crowds", "skip_bad_images", "masks", "train_proposals", "train_split"),
-        *("size_schedule", "size_range", "tile"),
+        *("size_schedule", "size_range", "tile", "mosaic"),
     ),
     "test": ("size", "max_size", "val_split", "tile"),
     "evaluator": (),

@@ -24,10 +24,12 @@ from torch.utils.data import DataLoader, Dataset
 from ..utils.errors import UserError
 from .inputs import Input, to_device
 from .mapper import Mapper
+from .mosaic import MOSAIC_UNTIL, with_mosaics
 from .size_schedule import SizeSchedule
 from .views import Tiling, View
 
-Draw = tuple[int, View, list[int], float]  # a record's index, its view, its augmentation's seed and its share of size
+Draw = tuple[int, View, list[int]]  # a record's index, its view and its augmentation's seed
+BatchDraw = tuple[list[Draw], float, float]  # with the step's share of the size, and its share of mosaics
 
 
 class TrainLoader:
@@ -47,13 +49,14 @@ class TrainLoader:
         device: torch.device,
         sizes: SizeSchedule | None = None,
         tiling: Tiling | None = None,
+        mosaic: float = 0.0,
     ) -> None:
         tiling = tiling or Tiling()
-        self.dataset = _SeededRecords(records, mapper, tiling)
+        self.dataset = _SeededBatches(records, mapper, tiling)
         self.views = [(index, view) for index, record in enumerate(records) for view in tiling.views(record)]
         self.wide = [record["width"] > record["height"] for record in records]
         self.batch_size, self.seed, self.workers, self.device = batch_size, seed, workers, device
-        self.sizes = sizes or SizeSchedule()
+        self.sizes, self.mosaic = sizes or SizeSchedule(), mosaic
         self.start = 0  # batches to skip
 
     def __iter__(self) -> Iterator[list[Input]]:
@@ -61,7 +64,8 @@ class TrainLoader:
         forks = self.workers and multiprocessing.get_start_method() == "forkserver"
         loader = DataLoader(
             self.dataset,
-            batch_sampler=itertools.islice(self._batches(), self.start, None),
+            batch_size=None,
+            sampler=itertools.islice(self._batches(), self.start, None),
             num_workers=self.workers,
             multiprocessing_context="fork" if forks else None,
             collate_fn=_ByValue,
@@ -73,8 +77,8 @@ class TrainLoader:
                 raise error
             yield to_device(batch, self.device)
 
-    def _batches(self) -> Iterator[list[Draw]]:
-        waiting: dict[bool, list[tuple[int, View, list[int]]]] = {False: [], True: []}
+    def _batches(self) -> Iterator[BatchDraw]:
+        waiting: dict[bool, list[Draw]] = {False: [], True: []}
         rank, step = comm.get_rank(), 0
         for draw, position in enumerate(TrainingSampler(len(self.views), seed=self.seed)):
             index, view = self.views[position]
@@ -82,25 +86,29 @@ class TrainLoader:
             batch.append((index, view, [self.seed, rank, draw]))
             if len(batch) == self.batch_size:
                 waiting[self.wide[index]] = []
-                yield [(*entry, self.sizes.scale_at(step)) for entry in batch]
+                yield batch, self.sizes.scale_at(step), self.mosaic if step < MOSAIC_UNTIL * self.sizes.steps else 0.0
                 step += 1
 
 
-class _SeededRecords(Dataset):
+class _SeededBatches(Dataset):
     def __init__(self, records: list[dict], mapper: Mapper, tiling: Tiling) -> None:
         self.records, self.mapper = DatasetFromList(records, copy=False), mapper  # serialised, so workers share them
         self.tiling = tiling
 
-    def __getitem__(self, key: Draw) -> Input | UserError:
-        index, view, seed, scale = key
+    def __getitem__(self, key: BatchDraw) -> list[Input] | list[UserError]:
+        draws, scale, mosaic = key
         full = self.mapper.preprocessor
         scaled = replace(full, size=round(full.size * scale), max_size=round(full.max_size * scale))
         mapper = self.mapper if scale == 1 else replace(self.mapper, preprocessor=scaled)
-        np.random.seed(seed)  # Detectron2's augmentations draw from this generator
-        try:
-            return mapper(self.tiling.cut(self.records[index], view, np.random.default_rng(seed), scale))
-        except UserError as error:
-            return error  # raised in a worker, it would gain a traceback
+        batch = []
+        for index, view, seed in draws:
+            np.random.seed(seed)  # Detectron2's augmentations draw from this generator
+            rng = np.random.default_rng(seed)
+            try:
+                batch.append(mapper(self.tiling.cut(self.records[index], view, rng, scale)))
+            except UserError as error:
+                return [error]  # raised in a worker, it would gain a traceback
+        return with_mosaics(batch, mosaic, rng)
 
 
 class _ByValue(list):

@@ -57,6 +57,7 @@ def default_train_loader(setup: Setup) -> TrainLoader:
         device=device,
         sizes=SizeSchedule.of(data.size_schedule, setup.plan.max_iter, data.size),
         tiling=setup.spec.tiling,
+        mosaic=data.mosaic,
     )
 
 
