@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -28,6 +29,10 @@ def scenes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scenes")
     write_scenes(folder, {"train": 8, "val": 4}, size=(96, 64))
     return folder
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all that PyTorch has imported
 
 
 def pytest_collection_modifyitems(items):

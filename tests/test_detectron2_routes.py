@@ -215,8 +215,8 @@ def stock_rcnn_with_guided_rpn(name, shape):
 @pytest.mark.parametrize(
     ("name", "shape"),
     [
-        ("mask_rcnn_fpn", L(ShapeSpec)),
-        ("cascade_rcnn", L(ShapeSpec)),
+        pytest.param("mask_rcnn_fpn", L(ShapeSpec), marks=pytest.mark.extra),
+        pytest.param("cascade_rcnn", L(ShapeSpec), marks=pytest.mark.extra),
         ("mask_rcnn_fpn", ShapeSpec),  # as the zoo writes its shapes
     ],
 )

@@ -95,6 +95,7 @@ def test_it_trains_and_its_checkpoint_loads_once_it_is_imported(on_path):
     assert runpy.run_path("detect.py")["instances"].image_size == (64, 96)
 
 
+@pytest.mark.extra
 def test_the_task_aligned_model_trains_resumes_predicts_and_exports():
     one_level = "model.in_features=[p3]", "model.anchor_generator.strides=[8]", "model.head.depth=1"  # exports faster
     main(

@@ -77,6 +77,7 @@ def test_serving(confident_model):
     assert refused.status_code == 400 and "not an image" in refused.json["error"]
 
 
+@pytest.mark.extra
 def test_the_notebook(scenes, capsys):
     names = {}
     for cell in json.loads((ROOT / "notebooks/first_detector.ipynb").read_text())["cells"]:

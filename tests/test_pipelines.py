@@ -46,7 +46,7 @@ def whole_route(run_train_net, name, folder, scenes, *overrides, predict=()):
 @pytest.mark.parametrize(
     ("name", "task"),
     [
-        (guided("ga_retinanet"), "bbox"),
+        pytest.param(guided("ga_retinanet"), "bbox", marks=pytest.mark.extra),
         (guided("ga_mask_rcnn"), "segm"),
         pytest.param(guided("ga_cascade_rcnn"), "bbox", marks=pytest.mark.extra),
     ],
@@ -94,6 +94,7 @@ def test_the_config_of_a_copied_run_does_not_act_on_the_original(run_train_net, 
     assert Checkpoint.load(tmp_path / "run/model_final.pth").training["iteration"] == 2
 
 
+@pytest.mark.extra
 def test_proposals_then_fast_rcnn_then_fine_tuning(run_train_net, scenes, tmp_path):
     scores, rows = whole_route(run_train_net, guided("ga_rpn"), tmp_path / "rpn", scenes)
     assert rows and 0 < scores["box_proposals"]["AR@100"] <= scores["box_proposals"]["AR@1000"]

@@ -26,6 +26,7 @@ def study(monkeypatch):
     return importlib.import_module("study")
 
 
+@pytest.mark.extra
 def test_a_study_shares_resumes_and_tabulates_its_runs(study, scenes, tmp_path, capsys):
     rows = [
         dict(name="Guided | $x_$", config=RPN, published=68.4),

@@ -71,6 +71,7 @@ def test_two_processes_load_the_config_and_give_the_gradients_of_the_joined_batc
     torch.testing.assert_close(torch.load(tmp_path / "two"), torch.load(tmp_path / "one"), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.extra
 def test_torchrun_trains_and_scores_every_image_once(scenes, tmp_path, capsys):
     torchrun = [
         sys.executable,

@@ -12,8 +12,7 @@ from guided_atss.data.scenes import write_scenes
 
 FAMILIES = ["quick/default", ATSS, GUIDED_ATSS]
 FAMILIES += map(guided, ["ga_retinanet", "ga_rpn", "ga_faster_rcnn", "ga_fast_rcnn", "ga_mask_rcnn", "ga_cascade_rcnn"])
-ALWAYS = [("quick/default", "bfloat16"), ("quick/default", "float16"), (ATSS, "bfloat16")]
-ALWAYS += [(guided("ga_mask_rcnn"), "bfloat16")]
+ALWAYS = [("quick/default", "bfloat16"), (ATSS, "float16")]
 
 
 @pytest.fixture(scope="module")

@@ -60,7 +60,7 @@ def assert_plain_results(model, results, **options):
     [
         (ATSS, "BN"),
         pytest.param(guided("ga_retinanet"), "fixed_stats", marks=pytest.mark.extra),
-        (guided("ga_faster_rcnn"), "fixed_stats"),
+        pytest.param(guided("ga_faster_rcnn"), "fixed_stats", marks=pytest.mark.extra),
     ],
 )
 def test_graphs_train_as_the_plain_model_does_with_two_sizes_and_accumulation(name, norm, warned):
@@ -252,7 +252,14 @@ def test_a_part_that_cannot_be_captured_leaves_the_plain_path(misdeed, reason, w
     assert_plain_results(model, results, steps=2)
 
 
-@pytest.mark.parametrize("where", ["recording", "a new shape", "the backward pass"])
+@pytest.mark.parametrize(
+    "where",
+    [
+        "recording",
+        pytest.param("a new shape", marks=pytest.mark.extra),
+        pytest.param("the backward pass", marks=pytest.mark.extra),
+    ],
+)
 def test_running_out_of_memory_drops_the_graphs_and_repeats_the_step(where, warned):
     def plant(number, model):
         def fail_once(*_):

@@ -78,7 +78,7 @@ def batch(images, height, width):
         pytest.param(ATSS, 1900, 0, 0.7, marks=pytest.mark.extra),
         (GUIDED_ATSS, 2600, 0, 1.2),
         pytest.param(GA_RETINANET, 3000, 0, 1.2, marks=pytest.mark.extra),
-        (GA_FASTER_RCNN, 3200, 1, 1.4),
+        pytest.param(GA_FASTER_RCNN, 3200, 1, 1.4, marks=pytest.mark.extra),
     ],
 )
 def test_launches_waits_and_memory(name, launches, waits, gib, precision, pretend, no_arithmetic):

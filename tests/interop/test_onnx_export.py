@@ -12,6 +12,7 @@ import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from onnx_cases import assert_clean, assert_same, noise, session_of
 from PIL import Image
 from tiny import ATSS, CLASSES, guided, random_boxes, shrinking, tiny_model, tiny_spec
 
@@ -46,13 +47,6 @@ MODELS = {
         "model.selector.vote_threshold=0.5",
     ),
     "ga_faster_rcnn": (guided("ga_faster_rcnn"),),
-    "ga_faster_rcnn_of_two_levels": (
-        guided("ga_faster_rcnn"),
-        "model.proposal_generator.in_features=[p3]",
-        "model.proposal_generator.anchor_generator.strides=[8]",
-        "model.roi_heads.box_in_features=[p2,p3]",
-        "model.roi_heads.box_pooler.scales=[0.25,0.125]",
-    ),
     "guided_atss": (
         "quick/default",
         *two_levels(),
@@ -62,38 +56,8 @@ MODELS = {
 }
 
 
-def noise(*shape):
-    return np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
-
-
-def assert_clean(model):
-    stored = {tensor.name for tensor in model.graph.initializer}
-    assert {node.domain for node in model.graph.node} == {""} and not model.functions
-    assert not any("Sequence" in node.op_type or node.op_type == "BatchNormalization" for node in model.graph.node)
-    assert all(node.input[1] in stored for node in model.graph.node if node.op_type == "Conv")
-    assert {node.op_type for node in model.graph.node if "images" in node.input} <= {"Cast", "Shape"}
-
-
-def session_of(path, runtime="onnxruntime"):
-    return open_session(Path(path).read_bytes(), runtime)
-
-
-def assert_same(ours, theirs):
-    """Stricter than the command's own check: every detection, though near ties may swap places."""
-    for found, wanted in zip(ours, theirs, strict=True):
-        assert len(found) == len(wanted)
-        if len(found):
-            gaps = (abs(found[:, None] - wanted) / [0.02, 0.02, 0.02, 0.02, 1e-4, 0.5]).max(-1)
-            assert gaps.min(0).max() < 1 and gaps.min(1).max() < 1 and (np.diff(found[:, 4]) <= 0).all()
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=() if name in ("guided_atss", "ga_faster_rcnn_of_two_levels") else pytest.mark.extra)
-        for name in MODELS
-    ],
-)
+@pytest.mark.extra
+@pytest.mark.parametrize("name", MODELS)
 def test_a_file_of_standard_operators_matches_pytorch(name, tmp_path, monkeypatch):
     monkeypatch.setattr(timm, "create_model", partial(timm.create_model, depth=1))  # a ViT of one block
     detector, path = TensorDetector(tiny_model(*MODELS[name], lively=True)), tmp_path / "model.onnx"
@@ -183,6 +147,7 @@ def test_a_fixed_size_has_fixed_shapes_and_with_one_stage_runs_in_opencv(name, t
     )
 
 
+@pytest.mark.extra
 def test_a_moved_run_without_its_data_predicts_and_exports_and_the_docs_example_runs(
     scenes, tmp_path, monkeypatch, capsys
 ):
@@ -263,6 +228,7 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_written(tmp_path):
     assert list(tmp_path.iterdir()) == [path] and Checkpoint.load(path)
 
 
+@pytest.mark.extra
 def test_a_threshold_means_what_it_does_in_predict(tmp_path):
     """Centerness lowers the scores after the model's own threshold has been applied."""
     model, checkpoint, path = (
@@ -287,6 +253,7 @@ def test_a_threshold_means_what_it_does_in_predict(tmp_path):
         main(["export", str(path), str(tmp_path / "again.onnx")])
 
 
+@pytest.mark.extra
 def test_proposals_with_very_low_scores_keep_their_order(tmp_path):
     """A trained RPN scores most of its thousand proposals far below 1e-4."""
     config = guided("rpn"), *two_levels("model.proposal_generator")

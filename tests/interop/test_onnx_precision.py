@@ -1,4 +1,4 @@
-"""``export --int8`` and ``--fp16``."""
+"""The default model in each precision: ``export``, with ``--int8`` and with ``--fp16``."""
 
 import copy
 import json
@@ -11,6 +11,7 @@ import timm
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx import numpy_helper
+from onnx_cases import assert_clean, assert_same, noise, session_of
 from tiny import tiny_model, tiny_spec
 
 from guided_atss import Predictor
@@ -20,8 +21,10 @@ from guided_atss.inference.engines import RUNTIMES
 from guided_atss.inference.onnx_file import OnnxFile
 from guided_atss.interop.onnx import export
 from guided_atss.interop.onnx.cleaning import with_float16_weights
+from guided_atss.interop.onnx.graph import TensorDetector
 from guided_atss.interop.onnx.int8 import compensated_rounding
 from guided_atss.interop.onnx.nodes import Graph
+from guided_atss.interop.onnx.verify import run_onnx, run_torch
 
 GUIDED_VIT = "quick/default", "model.backbone.bottom_up.trained_blocks=0", "model.selector.max_detections=10"
 GUIDED_VIT += "model.in_features=[p3]", "model.anchor_generator.strides=[8]", "model.selector.score_threshold=0.0"
@@ -58,6 +61,17 @@ def folder(tmp_path_factory, scenes):
 
 def scores(model, photo, **options):
     return Predictor(model, device="cpu", precision="float32", **options)(photo)["instances"].scores.numpy()
+
+
+def test_float32_matches_pytorch_at_any_size_in_each_runtime(folder):
+    main(["export", str(folder / "model.pth"), str(path := folder / "float32.onnx")])
+    assert_clean(onnx.load(path))
+    detector = TensorDetector(Checkpoint.load(folder / "model.pth").build())
+    for session in (session_of(path, runtime) for runtime in RUNTIMES):
+        for images in noise(3, 161, 75), noise(1, 9, 20):
+            found = run_onnx(session, images)
+            assert all(map(len, found))
+            assert_same(found, run_torch(detector, images))
 
 
 def test_int8_is_scored_refused_or_written_and_cannot_saturate(folder, capsys):

@@ -72,7 +72,8 @@ def test_a_filter_that_keeps_no_cell_finds_nothing(name):
     assert (boxes.shape, boxes.dtype) == ((0, 4), torch.float32)
 
 
-@pytest.mark.parametrize("box_loss", ["smooth_l1", pytest.param("giou", marks=pytest.mark.extra)])
+@pytest.mark.extra
+@pytest.mark.parametrize("box_loss", ["smooth_l1", "giou"])
 def test_one_image_is_learned_with_each_box_loss(box_loss):
     """Also: the location map is high at the object's centre and low elsewhere, and anchors take the object's shape."""
     model = tiny_model(guided("ga_retinanet"), f"model.criterion.box_loss={box_loss}", "model.head.depth=1")

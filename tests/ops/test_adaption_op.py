@@ -26,14 +26,21 @@ def check(version, levels, operands, cells=None):
     assert_same_function(result, exact[cells], [features, offset_weight, weight], features.dtype)
 
 
-@pytest.mark.parametrize("dtype", PRECISIONS, ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.extra)], ids=str
+)
 def test_a_pyramid_matches_torchvision(version, dtype):
     check(version, PYRAMID, adaption_operands(PYRAMID, dtype=dtype))
 
 
 @pytest.mark.parametrize(
     ("levels", "channels", "outputs", "groups"),
-    [([(1, 1)], 16, 16, 4), ([(9, 1)], 48, 20, 4), ([(3, 3)], 256, 256, 4), ([(2, 5)], 40, 130, 1)],
+    [
+        ([(1, 1)], 16, 16, 4),
+        ([(9, 1)], 48, 20, 4),
+        pytest.param([(3, 3)], 256, 256, 4, marks=pytest.mark.extra),
+        ([(2, 5)], 40, 130, 1),
+    ],
 )
 def test_odd_maps_and_channel_counts(version, levels, channels, outputs, groups):
     check(version, levels, adaption_operands(levels, channels, outputs, groups=groups))
