@@ -17,7 +17,8 @@ model.backbone = L(ViTPyramid)(
     coarsest=6,
 )
 
-data.update(size=448, max_size=608, size_schedule=[3 / 7, 3 / 7, 4 / 7, 5 / 7, 1.0], min_zoom=1.0, max_zoom=1.3)
+data.update(size=448, max_size=608, size_schedule=[3 / 7, 3 / 7, 4 / 7, 5 / 7, 1.0])
+data.update(min_zoom=1.0, max_zoom=1.3, mosaic=0.5)
 optimizer.update(lr=4e-3, momentum=0.9)
 optimizer.params.backbone_lr_factor = 0.025
 lr_multiplier = L(LinearParamScheduler)(start_value=1.0, end_value=0.02)  # a cosine leaves little for the full size
