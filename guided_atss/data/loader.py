@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset
 from ..utils.errors import UserError
 from .inputs import Input, to_device
 from .mapper import Mapper
-from .mosaic import MOSAIC_UNTIL, with_mosaics
+from .mosaic import MosaicSchedule, with_mosaics
 from .size_schedule import SizeSchedule
 from .views import Tiling, View
 
@@ -49,14 +49,14 @@ class TrainLoader:
         device: torch.device,
         sizes: SizeSchedule | None = None,
         tiling: Tiling | None = None,
-        mosaic: float = 0.0,
+        mosaics: MosaicSchedule | None = None,
     ) -> None:
         tiling = tiling or Tiling()
         self.dataset = _SeededBatches(records, mapper, tiling)
         self.views = [(index, view) for index, record in enumerate(records) for view in tiling.views(record)]
         self.wide = [record["width"] > record["height"] for record in records]
         self.batch_size, self.seed, self.workers, self.device = batch_size, seed, workers, device
-        self.sizes, self.mosaic = sizes or SizeSchedule(), mosaic
+        self.sizes, self.mosaics = sizes or SizeSchedule(), mosaics or MosaicSchedule(share=0.0, steps=0)
         self.start = 0  # batches to skip
 
     def __iter__(self) -> Iterator[list[Input]]:
@@ -86,7 +86,7 @@ class TrainLoader:
             batch.append((index, view, [self.seed, rank, draw]))
             if len(batch) == self.batch_size:
                 waiting[self.wide[index]] = []
-                yield batch, self.sizes.scale_at(step), self.mosaic if step < MOSAIC_UNTIL * self.sizes.steps else 0.0
+                yield batch, self.sizes.scale_at(step), self.mosaics.share_at(step)
                 step += 1
 
 

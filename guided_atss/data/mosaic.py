@@ -4,6 +4,7 @@ The crops come from the image's own batch, so no further photo is decoded. They 
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -15,6 +16,17 @@ from .mapper import MIN_VISIBLE
 
 MOSAIC_UNTIL = 0.8  # of the run; its end has whole photos, as prediction does
 CUT_RANGE = 0.3, 0.7  # of each side
+
+
+@dataclass(frozen=True)
+class MosaicSchedule:
+    """For a run of ``steps``, in which an image is a mosaic by a chance of ``share``."""
+
+    share: float
+    steps: int
+
+    def share_at(self, step: int) -> float:
+        return self.share if step < MOSAIC_UNTIL * self.steps else 0.0
 
 
 def with_mosaics(batch: Sequence[Input], share: float, rng: np.random.Generator) -> list[Input]:

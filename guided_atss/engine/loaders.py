@@ -14,6 +14,7 @@ from ..data.flips import without_misleading_flips
 from ..data.inputs import Input
 from ..data.loader import TrainLoader, default_workers, read_batches
 from ..data.mapper import Mapper
+from ..data.mosaic import MosaicSchedule
 from ..data.photo_cache import PhotoCache
 from ..data.size_schedule import SizeSchedule
 from ..runtime.device import pick_device
@@ -57,7 +58,7 @@ def default_train_loader(setup: Setup) -> TrainLoader:
         device=device,
         sizes=SizeSchedule.of(data.size_schedule, setup.plan.max_iter, data.size),
         tiling=setup.spec.tiling,
-        mosaic=data.mosaic,
+        mosaics=MosaicSchedule(data.mosaic, setup.plan.max_iter),
     )
 
 
