@@ -15,6 +15,5 @@ model.backbone = L(FeaturePyramid)(
 )
 model.head.shared_tower = True
 model.guide.location.threshold = 0.03  # beside so light a trunk, the adaption's time counts
-data.update(mosaic=0.0)
 optimizer.params.backbone_lr_factor = 0.25
 train.update(init_checkpoint="timm/mobilenetv3_large_100.ra_in1k", epochs=24)
