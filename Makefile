@@ -5,6 +5,8 @@ PYTHON ?= python3
 BIN := .conda/bin
 # Ruff heeds .gitignore only in a git checkout.
 NOT_OURS := --extend-exclude .conda,.bootstrap,.lowest
+# A file's tests stay on one worker, so that its fixtures are built once. tests/conftest.py sets the order.
+TWO_WORKERS := -n 2 --dist loadfile --no-loadscope-reorder
 
 # Packages in the user's own site folder would shadow the environment's.
 export PYTHONNOUSERSITE := 1
@@ -31,7 +33,7 @@ lint: env
 
 # With no stored bytecode, each of the tests' child processes would compile the package again.
 pytest: env .conda/.triton
-	OMP_NUM_THREADS=1 SYMPY_CACHE_SIZE=none PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal -m "$(MARKS)"
+	OMP_NUM_THREADS=1 SYMPY_CACHE_SIZE=none PYTHONDONTWRITEBYTECODE= $(BIN)/pytest $(TWO_WORKERS) -m "$(MARKS)"
 
 test-all: MARKS :=
 test-all: test
@@ -39,7 +41,7 @@ test-all: test
 # The tests with every dependency at its declared lower bound, in an environment of their own. Needs a conda tool.
 LOWEST ?= $(CURDIR)/.lowest
 test-lowest: $(LOWEST)/.installed
-	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest $(TWO_WORKERS)
 
 $(LOWEST)/.installed: environment.yml setup.cfg
 	mkdir -p build

@@ -33,5 +33,5 @@ dependencies:
   - hypothesis>=6.113
   - mypy>=1.20
   - pytest>=8
-  - pytest-xdist>=3.5
+  - pytest-xdist>=3.8
   - ruff>=0.16.9

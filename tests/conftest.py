@@ -31,10 +31,18 @@ def scenes(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def blank_charts(monkeypatch):
+    """Leaves a report's charts empty, since drawing them takes longer than a tiny run."""
+    charts = "plot_precision_recall", "plot_confusion", "_draw_worst_images", "_draw_suspects"
+    for chart in "engine.run_report.plot_training", *(f"evaluation.report.{name}" for name in charts):
+        monkeypatch.setattr(f"guided_atss.{chart}", lambda *arguments: arguments[-1].touch())
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks through all that PyTorch has imported
 
 
 def pytest_collection_modifyitems(items):
-    """The longest tests start first, so that no worker is left alone with them at the end."""
+    """The longest test starts first, so that no worker is left alone with it at the end."""
     items.sort(key=lambda item: item.path.name != "test_pretend_gpu.py")

@@ -30,6 +30,8 @@ from guided_atss.config.shipped import ROOT
 from guided_atss.data.dataset import load_dataset
 from guided_atss.modeling import ATSSAssigner, DenseRPN, TimmBackbone
 
+pytestmark = pytest.mark.usefixtures("blank_charts")
+
 FAMILIES = [ATSS, guided("ga_retinanet"), guided("ga_rpn"), guided("ga_faster_rcnn")]
 
 

@@ -20,6 +20,8 @@ from guided_atss.config import allowlist
 from guided_atss.modeling import BACKGROUND, IGNORED, AnchorGenerator, BoxCoder, GroundTruth
 from guided_atss.modeling.structures import Predicted
 
+pytestmark = pytest.mark.usefixtures("blank_charts")
+
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/extending.md").read_text()
 

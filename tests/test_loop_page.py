@@ -19,6 +19,8 @@ from guided_atss.cli import main
 from guided_atss.data.scenes import write_scenes
 from guided_atss.inference.video import VideoWriter
 
+pytestmark = pytest.mark.usefixtures("blank_charts")
+
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/loop.md").read_text()
 TINY = [*shrinking("quick/small"), "model.selector.score_threshold=0.0", "model.selector.max_detections=5"]

@@ -61,6 +61,7 @@ def test_a_detector(run_train_net, scenes, tmp_path, name, task):
     assert (tmp_path / "report/anchors.jpg").exists()
 
 
+@pytest.mark.usefixtures("blank_charts")
 def test_overwriting_removes_the_old_report_and_none_of_the_users_files(run_train_net, tmp_path):
     run_train_net(ATSS, tmp_path, "model.selector.score_threshold=0.0")
     run_train_net(ATSS, tmp_path, "--eval-only", "model.selector.score_threshold=0.0")
@@ -81,6 +82,7 @@ def test_a_report_alone_is_no_run(run_train_net, tmp_path):
         run_train_net(ATSS, tmp_path, "--resume")
 
 
+@pytest.mark.usefixtures("blank_charts")
 def test_the_config_of_a_copied_run_does_not_act_on_the_original(run_train_net, tmp_path, monkeypatch):
     run_train_net(guided("rpn"), tmp_path / "run")
     config = shutil.copytree(tmp_path / "run", tmp_path / "copy") / "config.yaml"
@@ -116,6 +118,7 @@ def test_proposals_then_fast_rcnn_then_fine_tuning(run_train_net, scenes, tmp_pa
     torch.testing.assert_close(tuned, {key: t for key, t in before.items() if not key.startswith("proposal_generator")})
 
 
+@pytest.mark.usefixtures("blank_charts")
 def test_the_saved_config_trains_the_same_model_again(scenes, tmp_path):
     command("train", ATSS, "--data", scenes, "--output", tmp_path / "a", *shrinking(ATSS))
     command("train", tmp_path / "a/config.yaml", "--output", tmp_path / "b")
@@ -171,6 +174,7 @@ def test_a_labelling_tools_export_trains_and_predicts_as_it_stands(tmp_path, exp
     assert seen == {path.name for path in (data / "test").rglob("*.jpg")}
 
 
+@pytest.mark.usefixtures("blank_charts")
 def test_eval_on_a_lone_split_scores_what_training_set_aside(scenes, tmp_path):
     data = shutil.copytree(scenes, tmp_path / "data", ignore=shutil.ignore_patterns("val", "*val.json"))
     run, everything = tmp_path / "run", "model.selector.score_threshold=0.0"
@@ -181,6 +185,7 @@ def test_eval_on_a_lone_split_scores_what_training_set_aside(scenes, tmp_path):
         assert len({row["image_id"] for row in rows}) == count
 
 
+@pytest.mark.usefixtures("blank_charts")
 def test_eval_only_takes_a_fine_tuned_runs_own_weights_and_size(scenes, tmp_path, caplog):
     train = ["train", ATSS, "--data", scenes, *shrinking(ATSS)]
     command(*train, "--output", tmp_path / "a")

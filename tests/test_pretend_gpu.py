@@ -12,9 +12,8 @@ TESTS = Path(__file__).parent
 
 
 @pytest.mark.skipif(bool(torch.version.cuda) or sys.platform != "linux", reason="needs a CPU build of PyTorch on Linux")
-@pytest.mark.parametrize("file", sorted(path.name for path in (TESTS / "gpu").glob("test_*.py")))
-def test_on_the_pretend_device(file, tmp_path, pytestconfig):
-    command = [sys.executable, "-m", "pretend_cuda", "-m", "pytest", TESTS / "gpu" / file, f"--basetemp={tmp_path}"]
+def test_on_the_pretend_device(tmp_path, pytestconfig):
+    command = [sys.executable, "-m", "pretend_cuda", "-m", "pytest", TESTS / "gpu", f"--basetemp={tmp_path}"]
     command += ["-m", pytestconfig.option.markexpr]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [TESTS, TESTS.parent]))}
     result = subprocess.run([*command, "--tb=short"], env=environment, capture_output=True, text=True)

@@ -35,7 +35,7 @@ def cases():
                 (path, (*row.get("overrides", ()), *row.get("rescore", ()))), f"{study.stem}/{row['name']}"
             )
     return [
-        pytest.param(path, overrides, id=name, marks=pytest.mark.extra if overrides or "R_101" in name else ())
+        pytest.param(path, overrides, id=name, marks=pytest.mark.extra if overrides or "_101_" in name else ())
         for (path, overrides), name in found.items()
     ]
 

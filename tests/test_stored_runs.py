@@ -17,6 +17,8 @@ from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.cli import main
 from guided_atss.config.upgrade import upgrade_model
 
+pytestmark = pytest.mark.usefixtures("blank_charts")
+
 
 @pytest.mark.parametrize("name", ["default", "guided_atss_R_18", "guided_atss_aligned", "ga_faster_rcnn_R_18"])
 def test_a_stored_run_predicts_and_resumes(name, scenes, tmp_path):

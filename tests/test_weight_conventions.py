@@ -18,6 +18,8 @@ from guided_atss.cli import main
 from guided_atss.commands.evaluate import evaluate_config
 from guided_atss.config.settings import DataSettings
 
+pytestmark = pytest.mark.usefixtures("blank_charts")
+
 WIDE = "model.backbone.bottom_up.width=64"
 CAFFE = "model.input_format=BGR", "model.pixel_mean=[103.53,116.28,123.675]", "model.pixel_std=[1,1,1]"
 RCNN = guided("ga_faster_rcnn")

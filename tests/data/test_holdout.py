@@ -22,6 +22,8 @@ from guided_atss.engine.training_data import TrainingData
 from guided_atss.inference.runner import InferenceRunner
 from guided_atss.utils.errors import UserError
 
+pytestmark = pytest.mark.usefixtures("blank_charts")
+
 BOX = ("cat", 8, 8, 40, 32)
 
 

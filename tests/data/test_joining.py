@@ -11,6 +11,8 @@ from guided_atss.cli import main
 from guided_atss.data.dataset import load_dataset
 from guided_atss.utils.errors import UserError
 
+pytestmark = pytest.mark.usefixtures("blank_charts")
+
 OWLS = {"x": [("owl", 1, 1, 9, 9), ("dog", 20, 20, 30, 30)]}
 
 

@@ -121,16 +121,16 @@ def read(root):
 
 
 @pytest.mark.parametrize("layout", [*STATED, labelimg, voc_folders])
-def test_unrelated_files_change_nothing_that_is_read(tmp_path, layout):
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.extra) for seed in (1, 2, 3))])
+def test_unrelated_files_change_nothing_that_is_read(tmp_path, layout, seed):
     sets = [lambda root: foreign_voc(root / "other"), lambda root: write_yolo(root / "loose", FOREIGN, ["owl"])]
     clutter = CLUTTER + (sets if layout in STATED else [])  # With nothing stated, label files are the set.
-    for seed in range(4):
-        layout(root := tmp_path / str(seed))
-        assert {name: boxes_of(load_dataset(root), name) for name in SPLITS} == SPLITS
-        clean = read(root)
-        for add in random.Random(seed).sample(clutter, len(clutter)):
-            add(root)
-            assert read(root) == clean, clutter.index(add)
+    layout(root := tmp_path / "set")
+    assert {name: boxes_of(load_dataset(root), name) for name in SPLITS} == SPLITS
+    clean = read(root)
+    for add in random.Random(seed).sample(clutter, len(clutter)):
+        add(root)
+        assert read(root) == clean, clutter.index(add)
 
 
 @pytest.mark.parametrize("layout", [ultralytics, labelimg, darknet, voc_devkit])

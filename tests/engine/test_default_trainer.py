@@ -26,6 +26,8 @@ from guided_atss import Predictor, Trainer, UserError, load_config
 from guided_atss.checkpoint.file import Checkpoint
 from guided_atss.cli import main
 
+pytestmark = pytest.mark.usefixtures("blank_charts")
+
 ZOO_CONFIG = """
 from detectron2.data.datasets import register_coco_instances
 from detectron2.layers import ShapeSpec

@@ -19,6 +19,8 @@ from guided_atss.inference import engines
 from guided_atss.inference.onnx_file import OnnxFile
 from guided_atss.inference.onnx_runner import OnnxRunner
 
+pytestmark = pytest.mark.usefixtures("blank_charts")
+
 SMALL = "model.head.depth=1", "model.in_features=[p3,p4]", "model.anchor_generator.strides=[8,16]"
 SMALL += "model.selector.score_threshold=0.0", "model.selector.max_detections=6"
 

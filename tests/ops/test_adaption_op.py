@@ -27,7 +27,9 @@ def check(version, levels, operands, cells=None):
 
 
 @pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.extra)], ids=str
+    "dtype",
+    [torch.bfloat16, *(pytest.param(dtype, marks=pytest.mark.extra) for dtype in (torch.float32, torch.float16))],
+    ids=str,
 )
 def test_a_pyramid_matches_torchvision(version, dtype):
     check(version, PYRAMID, adaption_operands(PYRAMID, dtype=dtype))

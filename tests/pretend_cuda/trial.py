@@ -9,7 +9,7 @@ from guided_atss.runtime.trial import Trial
 TINY_MODEL = ["model.backbone.bottom_up.depth=18", "model.backbone.bottom_up.width=8", "model.backbone.out_channels=16"]
 TINY_MODEL += ["model.head.depth=1", "model.head.norm_groups=2", "model.selector.candidates=10"]
 # Each kernel is checked alone. In the timed steps, the adaption's and one call for each level would take a minute.
-TINY_MODEL += ["model.head.adaption=null", "model.in_features=[p6,p7]", "model.anchor_generator.strides=[64,128]"]
+TINY_MODEL += ["model.head.adaption=null", "model.in_features=[p7]", "model.anchor_generator.strides=[128]"]
 SMALL = Trial(
     pyramids=[([(5, 3), (1, 1)], 16)],
     repeats=1,
