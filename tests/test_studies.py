@@ -117,6 +117,7 @@ def test_claims_by_hand(study, options, ours, baseline, line):
     assert study.Claim("Gain", "a", "b", **options).judged(content, results) == ["Gain (AP)", *line]
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("path", sorted(PROJECTS.glob("*/studies/*.yaml")), ids=lambda path: path.stem)
 def test_the_scaled_recipe_fits_every_shipped_study(study, path, tmp_path):
     args = Namespace(recipe="scaled", size=None, epochs=None, data="data", overrides=[], output=tmp_path)

@@ -87,9 +87,10 @@ def assert_ends_as(finished, folder):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_each_signal_at_each_stage_leaves_a_run_that_resumes(train, finished, tmp_path, monkeypatch, stage):
+@pytest.mark.parametrize("every_signal", [False, pytest.param(True, marks=pytest.mark.extra)])
+def test_a_signal_at_each_stage_leaves_a_run_that_resumes(train, finished, tmp_path, monkeypatch, stage, every_signal):
     *place, saved = STAGES[stage]
-    for number in STOP_SIGNALS:
+    for number in STOP_SIGNALS if every_signal or stage == "step" else [signal.SIGTERM]:
         put(folder := tmp_path / number.name, MINE)
         with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
             before_call(patch, *place, lambda number=number: signal.raise_signal(number))

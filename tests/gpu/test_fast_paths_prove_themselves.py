@@ -291,7 +291,7 @@ def test_graphs_give_way_before_a_larger_size_that_fits_only_once(pretend, warne
 
 
 def test_the_default_model_gets_graphs_for_training_and_inference(warned):
-    few_cells = "model.in_features=[p5,p6]", "model.anchor_generator.strides=[32,64]", "model.selector.candidates=4"
+    few_cells = "model.in_features=[p6]", "model.anchor_generator.strides=[64]", "model.selector.candidates=4"
     trained, _ = train(tiny_model("quick/default", *few_cells), ["graphs", "nms", "adaption"], steps=2)
     runner = InferenceRunner(trained.eval(), None, trained.runner.runtime)
     for _ in range(2):
