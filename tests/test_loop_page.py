@@ -19,8 +19,6 @@ from guided_atss.cli import main
 from guided_atss.data.scenes import write_scenes
 from guided_atss.inference.video import VideoWriter
 
-pytestmark = pytest.mark.usefixtures("blank_charts")
-
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/loop.md").read_text()
 TINY = [*shrinking("quick/small"), "model.selector.score_threshold=0.0", "model.selector.max_detections=5"]
@@ -46,6 +44,7 @@ def recipe(name):
     return names
 
 
+@pytest.mark.usefixtures("blank_charts")
 def test_the_commands(scenes):
     Path("photos").symlink_to(scenes)
     write_scenes(Path("more"), {"train": 3}, size=(96, 64), seed=1)
