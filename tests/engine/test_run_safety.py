@@ -86,20 +86,25 @@ def assert_ends_as(finished, folder):
     assert not (folder / "model_last.pth").exists() and (folder / "report/thresholds.txt").exists()
 
 
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("every_signal", [False, pytest.param(True, marks=pytest.mark.extra)])
-def test_a_signal_at_each_stage_leaves_a_run_that_resumes(train, finished, tmp_path, monkeypatch, stage, every_signal):
+@pytest.mark.parametrize(
+    ("stage", "number"),
+    [
+        pytest.param(stage, number, marks=() if stage == "step" or number == signal.SIGTERM else pytest.mark.extra)
+        for stage in STAGES
+        for number in STOP_SIGNALS
+    ],
+)
+def test_each_signal_at_each_stage_leaves_a_run_that_resumes(train, finished, tmp_path, monkeypatch, stage, number):
     *place, saved = STAGES[stage]
-    for number in STOP_SIGNALS if every_signal or stage == "step" else [signal.SIGTERM]:
-        put(folder := tmp_path / number.name, MINE)
-        with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-            before_call(patch, *place, lambda number=number: signal.raise_signal(number))
-            train(folder)
-        assert MINE.items() <= contents(folder).items()
-        if saved is None:
-            assert contents(folder) == MINE
-        else:
-            assert Checkpoint.load(RunFolder(folder).resume_point).training["iteration"] + 1 == saved
+    put(folder := tmp_path / "run", MINE)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        before_call(patch, *place, lambda: signal.raise_signal(number))
+        train(folder)
+    assert MINE.items() <= contents(folder).items()
+    if saved is None:
+        assert contents(folder) == MINE
+    else:
+        assert Checkpoint.load(RunFolder(folder).resume_point).training["iteration"] + 1 == saved
     train(folder, *["--resume"] * (saved is not None))
     assert_ends_as(finished, folder)
     assert MINE.items() <= contents(folder).items()
